@@ -1,0 +1,3 @@
+from regraft.cli.app import main
+
+main()

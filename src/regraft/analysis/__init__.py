@@ -1,0 +1,1 @@
+"""Pure functions from arrays to figures and findings. Never imports torch."""

@@ -1,0 +1,71 @@
+"""What the analysis finds, as plain values that feed the terminal, the report and JSON.
+
+Shapes here and elsewhere: N images, C classes, D features. Targets are class positions (N,),
+or booleans (N, C) for multi-label data.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassMetrics:
+    label: str
+    count: int
+    precision: float | None  # None where the figure is undefined
+    recall: float | None
+    f1: float | None
+    auc: float | None
+    average_precision: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics:
+    count: int
+    correct: int  # multi-label: images with every label right
+    accuracy: float
+    interval: tuple[float, float]  # 95%, of the accuracy
+    balanced_accuracy: float
+    macro_f1: float
+    auc: float | None
+    calibration_error: float
+    per_class: tuple[ClassMetrics, ...]
+    mean_average_precision: float | None = None  # multi-label only
+
+
+@dataclass(frozen=True, kw_only=True)
+class Copies:
+    """Images that show the same picture."""
+
+    rows: tuple[int, ...]
+    identical: bool  # the files are the same, byte for byte; otherwise some are resized or recompressed
+    crosses_splits: bool
+    conflicting_labels: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suspect:
+    row: int
+    suggested: tuple[str, ...]  # the labels that the image seems to deserve
+    confidence: float  # in the suggestion, 0 to 1
+    likely: bool  # probably wrong, rather than only worth a look
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shortcut:
+    """A property of the files that predicts the label without looking at the picture."""
+
+    kind: Literal["size", "shape", "format", "colour"]
+    accuracy: float  # balanced and cross-validated
+    chance: float
+    text: str  # one plain sentence
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    """An audit. Rows index the audited table's samples."""
+
+    copies: tuple[Copies, ...] = ()
+    suspects: tuple[Suspect, ...] = ()  # most suspect first
+    outliers: tuple[int, ...] = ()  # most unusual first
+    shortcuts: tuple[Shortcut, ...] = ()

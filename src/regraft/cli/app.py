@@ -1,0 +1,43 @@
+"""The `regraft` command: its verbs, and the one place where errors become an exit status."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from regraft.errors import RegraftError
+from regraft.terminal import printable
+from regraft.version import __version__
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"regraft {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _regraft(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Turn a folder of labelled pictures into an accurate classifier, with a report on whether to trust it."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="regraft")
+    except RegraftError as error:
+        _fail(str(error))
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else str(error)
+        _fail(f"{error.filename or 'A file'}: {cause}. Check the path, its permissions and the free space.")
+
+
+def _fail(message: str) -> None:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    sys.exit(2)

@@ -1,0 +1,50 @@
+"""Options and output that several verbs share."""
+
+import dataclasses
+import functools
+import inspect
+import json
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1 or mps. By default, the fastest.")]
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, allow_nan=False), flush=True)
+
+
+def flags_from(*settings: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a verb one flag for each field of these dataclasses that has `metadata["help"]`.
+
+    The verb receives, in its `**keywords`, only the flags that the user gave.
+    """
+    flags = [
+        _flag(field, typing.get_type_hints(kind)[field.name])
+        for kind in settings
+        for field in dataclasses.fields(kind)
+        if "help" in field.metadata
+    ]
+    names = {flag.name for flag in flags}
+
+    def decorate(verb: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(verb)
+        def with_flags(**given: Any) -> None:
+            verb(**{name: value for name, value in given.items() if value is not None or name not in names})
+
+        own = [p for p in inspect.signature(verb).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        with_flags.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+        with_flags.__annotations__ = {p.name: p.annotation for p in [*own, *flags]}
+        return with_flags
+
+    return decorate
+
+
+def _flag(field: dataclasses.Field, kind: Any) -> inspect.Parameter:
+    option = typer.Option(help=field.metadata["help"], show_default=False)
+    annotation = Annotated[field.metadata.get("flag_type", kind) | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -1,0 +1,1 @@
+"""What the user brought, as one table of images and labels, and then as pixels. Never imports torch."""

@@ -1,0 +1,56 @@
+"""Everything that a report shows, gathered by training or by an audit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from regraft.analysis.results import Findings, Metrics
+from regraft.data.table import ImageTable
+
+# A row of the table -> its picture, upright RGB, at least thumbnail-sized. Raises ImageError if it has gone.
+Pictures = Callable[[int], Image.Image]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scored:
+    """A model's answers on images that it did not learn from."""
+
+    split: str  # "test", "val", "held_out" or "cross_validation"
+    rows: np.ndarray  # (N,) into the table
+    probabilities: np.ndarray  # (N, C)
+    leaked: np.ndarray  # (N,) True where the image has a copy among those that the model learnt from
+    metrics: Metrics  # the headline: without the leaked images, unless all of them are leaked
+    with_leaks: Metrics | None = None
+    on_original_labels: Metrics | None = None  # where corrections changed labels of this split
+    chose_the_model: bool = False  # these images steered a choice, so the figure is a little optimistic
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditContent:
+    table: ImageTable
+    findings: Findings
+    pictures: Pictures
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunContent:
+    name: str  # of the model folder
+    audit: AuditContent
+    scored: Sequence[Scored]  # the most trustworthy first; empty for an untrained model without test images
+    thresholds: Sequence[float] | None = None  # multi-label
+    # A row per epoch: epoch, train_loss, train_accuracy, val_loss, val_accuracy, val_auc, lr, seconds.
+    # The val_ values are None in epochs without validation. Empty for a frozen backbone.
+    history: Sequence[Mapping[str, Any]] = ()
+    kept_epoch: int | None = None
+    lr_search: Sequence[tuple[float, float]] = ()  # (rate, loss) from the learning-rate finder
+    # uint8 (K, S, S, 3): inputs as the network saw them, and the same ones augmented, if they were.
+    inputs: np.ndarray | None = None
+    augmented: np.ndarray | None = None
+    decisions: Sequence[str] = ()  # what the planner chose and why
+    recipe: Mapping[str, Any] = field(default_factory=dict)
+    command: str = ""  # repeats the run
+    seconds: float = 0.0
+    device: str = "cpu"

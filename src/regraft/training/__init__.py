@@ -1,0 +1,1 @@
+"""The recipe, the planner, the head solver and the one fine-tuning loop."""
