@@ -132,7 +132,7 @@ def precision_recall_points(scores: np.ndarray, positive: np.ndarray) -> tuple[n
 
 
 def _sweep(column: Column) -> tuple[np.ndarray, np.ndarray]:
-    """Counts at falling thresholds, few enough to draw. The positives get their own, in case they are rare."""
+    """Counts at falling thresholds, few enough to draw. Positives may be rare, so they get their own."""
     picks = [
         scores[np.linspace(0, len(scores) - 1, _CURVE_POINTS).round().astype(int)]
         for scores in (column.scores, column.positives)

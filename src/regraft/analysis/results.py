@@ -34,6 +34,18 @@ class Metrics:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Difference:
+    """How much more accurate model A is than model B on the same images."""
+
+    difference: float  # from -1 to 1
+    interval: tuple[float, float]  # 95%
+    p_value: float  # two-sided
+    exceeds_noise: bool
+    only_a: int  # images that A alone gets right
+    only_b: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Copies:
     """Images that show the same picture."""
 

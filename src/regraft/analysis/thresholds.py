@@ -34,7 +34,7 @@ class OperatingPoint:
 
 
 def label_thresholds(probabilities: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """For multi-label data, each label's threshold (C,) for the best F1; 0.5 unless the scores show better."""
+    """Each label's threshold (C,) for the best F1 on multi-label data; 0.5 unless scores show better."""
     candidates = 1 / (1 + np.exp(-_LOG_ODDS))
     blur = np.exp(-0.5 * np.square((_LOG_ODDS[:, None] - _LOG_ODDS) / _SMOOTHING))
     blur /= blur.sum(axis=1, keepdims=True)

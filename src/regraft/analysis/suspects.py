@@ -1,0 +1,85 @@
+"""Labels that the rest of the data contradicts."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from regraft.analysis.metrics import Thresholds, decide_like
+from regraft.analysis.results import Suspect
+
+_WORTH_A_LOOK = 0.5  # odds of the best other class against the given one
+_LIKELY = 9.0
+_UNUSUALLY_LOW = 0.25  # of the probability that images with this label typically get
+_LONGEST_SHARE = 0.25  # past this the list would describe the model's weakness, not the labels
+_ALWAYS_ROOM_FOR = 50
+_VALUES_AT_ONCE = 1 << 22
+
+
+def find_suspects(
+    probabilities: np.ndarray,
+    targets: np.ndarray,
+    rows: np.ndarray,
+    thresholds: Thresholds = None,
+    *,
+    classes: Sequence[str],
+) -> tuple[Suspect, ...]:
+    """Rank doubtful labels, most suspect first, from calibrated out-of-sample probabilities (N, C).
+
+    `rows` (N,) gives each image's row in the table.
+    """
+    if not len(targets):
+        return ()
+    multilabel = targets.ndim == 2
+    step = max(1, _VALUES_AT_ONCE // len(classes))
+    blocks = [(probabilities[at : at + step], targets[at : at + step]) for at in range(0, len(rows), step)]
+    if multilabel:
+        # Left out, the only image with a label has nothing to vouch for it.
+        judged = targets.sum(axis=0) > 1
+        confidence = np.concatenate([_strongest_objection(*block, thresholds, judged) for block in blocks])
+        doubt, listed, likely = confidence, confidence > 0, confidence >= _LIKELY * (1 - confidence)
+    else:
+        rival = np.concatenate([_best_other_class(*block) for block in blocks])
+        everyone = np.arange(len(targets))
+        given, confidence = probabilities[everyone, targets], probabilities[everyone, rival]
+        doubt = confidence - given
+        listed = (confidence > _WORTH_A_LOOK * given) & (np.bincount(targets)[targets] > 1)
+        # In a class that the model hardly knows, a low probability says nothing about one label.
+        unusual = given < _UNUSUALLY_LOW * _class_means(given, targets)
+        likely = (confidence > 0.5) & (confidence >= _LIKELY * given) & unusual
+
+    def suggestion(position: int) -> tuple[str, ...]:
+        if not multilabel:
+            return (classes[rival[position]],)
+        decided = decide_like(probabilities[position], targets, thresholds)
+        return tuple(classes[label] for label in np.flatnonzero(np.where(judged, decided, targets[position])))
+
+    ranking = np.lexsort((-doubt, ~likely))
+    longest = max(_ALWAYS_ROOM_FOR, int(_LONGEST_SHARE * len(targets)))
+    return tuple(
+        Suspect(
+            row=int(rows[position]),
+            suggested=suggestion(position),
+            confidence=float(confidence[position]),
+            likely=bool(likely[position]),
+        )
+        for position in ranking[listed[ranking]][:longest]
+    )
+
+
+def _best_other_class(probabilities: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    others = probabilities.copy()
+    others[np.arange(len(targets)), targets] = -1
+    return others.argmax(axis=1)
+
+
+def _strongest_objection(
+    probabilities: np.ndarray, targets: np.ndarray, thresholds: Thresholds, judged: np.ndarray
+) -> np.ndarray:
+    """For each image, the model's highest confidence in changing one label; 0 if it would change none."""
+    disputed = (decide_like(probabilities, targets, thresholds) != targets) & judged
+    return (np.abs(probabilities - targets) * disputed).max(axis=1)
+
+
+def _class_means(values: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """For each image, the mean of the values (N,) over its class."""
+    return np.bincount(targets, values)[targets] / np.bincount(targets)[targets]
