@@ -1,0 +1,180 @@
+"""The one decoder: a file, bytes, a PIL image or an array -> the RGB picture that a person sees."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageFile
+
+from regraft.data.pixels.arrays import channels_last, from_array, is_array
+from regraft.data.pixels.colour import to_srgb
+from regraft.data.pixels.formats import from_bytes, read_file, read_stream
+from regraft.data.pixels.intensity import shared_intensity, to_8_bits, value_range
+from regraft.data.pixels.limits import MAX_PIXELS, pixel_limit, room_for
+from regraft.data.pixels.raw import Raw, Unreadable, from_pillow, orientation_of
+from regraft.data.table import Source
+from regraft.errors import ImageError, RegraftError
+
+__all__ = ["MAX_PIXELS", "Decoded", "decode", "load_source", "read_image", "shared_intensity"]
+
+DIGEST_BYTES = 16
+# For each EXIF orientation, the step from the stored pixels to the upright picture.
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+QUARTER_TURNS = (5, 6, 7, 8)
+
+
+@dataclass(frozen=True, slots=True)
+class Decoded:
+    picture: Image.Image  # upright sRGB without metadata; smaller than width × height if it was drafted
+    width: int
+    height: int
+    format: str  # "JPEG", "PNG", ...; "array" or "PIL" for an image that came from memory
+    depth_range: tuple[float, float] | None  # least and greatest value, if deeper than 8 bits
+
+
+def read_image(source: object) -> Image.Image:
+    """The upright RGB picture in a path, bytes, binary file, PIL image, array or tensor.
+
+    Raises `ImageError` if there is none.
+    """
+    return decode(source).picture
+
+
+def decode(
+    source: object,
+    *,
+    draft: int | None = None,
+    intensity: tuple[float, float] | None = None,
+    name: str | None = None,
+    max_pixels: int = MAX_PIXELS,
+) -> Decoded:
+    """Decode what `read_image` takes, or what a function without arguments returns. Thread-safe.
+
+    A JPEG may be shrunk, but not below `draft` pixels on its shorter side. `intensity` is the black and white
+    of an image deeper than 8 bits, inferred from the image if not given. `name` is for the error message.
+    """
+    with _named_failures(source, name), pixel_limit(max_pixels):
+        content = _fetch(source)
+        if isinstance(content, bytes):
+            raw = from_bytes(content, draft)
+        elif isinstance(content, Image.Image):
+            with room_for(content.size):
+                raw = from_pillow(_private_copy(content), content.format or "PIL")
+        else:
+            raw = from_array(content, intensity)
+        return _develop(raw, intensity)
+
+
+def load_source(source: Source, *, name: str | None = None) -> tuple[bytes, object]:
+    """Read a source once: a digest of its content, and that same content to pass to `decode`."""
+    with _named_failures(source, name), pixel_limit(MAX_PIXELS):
+        content = _fetch(source)
+        if isinstance(content, bytes):
+            digest = hashlib.sha256(content)
+        elif isinstance(content, Image.Image):
+            with room_for(content.size):
+                digest = hashlib.sha256(content.tobytes())
+            looks = [content.info.get(key) for key in ("transparency", "icc_profile")]
+            palette = content.getpalette("RGBA")
+            digest.update(
+                repr((content.size, content.mode, palette, orientation_of(content), looks)).encode()
+            )
+        else:
+            values = channels_last(content)
+            digest = hashlib.sha256(values.tobytes())
+            digest.update(repr((values.shape, values.dtype.str)).encode())
+        return digest.digest()[:DIGEST_BYTES], content
+
+
+def _fetch(source: Any) -> Any:
+    """Any source -> encoded bytes, a PIL image or an array."""
+    if callable(source):
+        try:
+            source = source()
+        except (RegraftError, Unreadable, OSError, MemoryError):
+            raise
+        except Exception as cause:  # the user's own code, such as a Dataset
+            raise Unreadable(f"loading it raised {type(cause).__name__}: {cause}") from cause
+    if isinstance(source, str | os.PathLike):
+        return read_file(source)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if isinstance(source, ImageFile.ImageFile) and _is_unread_file(source):
+        return read_file(os.fsdecode(source.filename))  # loses no bits, and leaves the caller's file alone
+    if isinstance(source, Image.Image) or is_array(source):
+        return source
+    if hasattr(source, "read"):
+        return read_stream(source)
+    raise Unreadable(f"a {type(source).__name__} is not a path, bytes, file, PIL image, array or tensor")
+
+
+def _is_unread_file(image: ImageFile.ImageFile) -> bool:
+    known = image.format in ("JPEG", "MPO", "PNG", "TIFF")
+    return known and bool(image.tile) and image.tell() == 0 and os.path.isfile(image.filename)
+
+
+def _private_copy(image: Image.Image) -> Image.Image:
+    copy = image.copy()
+    # The caller's own view of the EXIF block may have been edited, and is not copied.
+    copy.getexif()[0x0112] = orientation_of(image)
+    return copy
+
+
+def _develop(raw: Raw, intensity: tuple[float, float] | None) -> Decoded:
+    image, depth_range = raw.pixels, None
+    size = (image.shape[1], image.shape[0]) if isinstance(image, np.ndarray) else image.size
+    if not all(size):
+        raise Unreadable("the image has no pixels")
+    with room_for(size):
+        if isinstance(image, np.ndarray):
+            depth_range = value_range(image)
+            scaled = to_8_bits(image, intensity or shared_intensity([depth_range]) or depth_range)
+            image = Image.fromarray(scaled[..., 0] if scaled.shape[2] == 1 else scaled)
+        picture = to_srgb(image, raw.profile, raw.alpha)
+        if raw.orientation in UPRIGHT:
+            picture = picture.transpose(UPRIGHT[raw.orientation])
+    # The same pixels without the file or its metadata, so that nothing turns or converts them again.
+    picture = picture._new(picture.im)
+    picture.info = {}
+    width, height = raw.full_size or size
+    if raw.orientation in QUARTER_TURNS:
+        width, height = height, width
+    return Decoded(picture, width, height, raw.format, depth_range)
+
+
+@contextmanager
+def _named_failures(source: object, name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except RegraftError:
+        raise
+    except Exception as cause:  # codecs raise every kind of exception at a damaged file
+        if name is None:
+            name = os.fsdecode(source) if isinstance(source, str | os.PathLike) else "The image"
+        raise ImageError(name, _reason(cause)) from cause
+
+
+def _reason(cause: Exception) -> str:
+    match cause:
+        case Unreadable():
+            return str(cause)
+        case FileNotFoundError():
+            return "no such file"
+        case MemoryError():
+            return "there is not enough memory to decode it"
+        case OSError(strerror=str(problem)):
+            return f"cannot be read ({problem.lower()})"
+        case _:
+            return f"damaged image ({' '.join(str(cause).split()) or type(cause).__name__})"

@@ -1,0 +1,1 @@
+"""The steps of the one decoder. Other packages use `regraft.data.decode`."""
