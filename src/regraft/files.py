@@ -1,9 +1,10 @@
-"""Where regraft keeps its cache, and how it writes a file that is whole or absent."""
+"""Where regraft keeps its cache, and how it writes a file or a folder that is whole or absent."""
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -25,6 +26,41 @@ def atomic_file(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a scratch folder to fill; it takes the place of `path` only if the block succeeds.
+
+    The caller makes sure that nobody else is writing `path`, and that what is there may go.
+    """
+    scratch, previous = path.with_name(f".{path.name}.partial"), _set_aside(path)
+    restore_interrupted_swap(path)
+    for leftover in (scratch, previous):
+        shutil.rmtree(leftover, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        for file in scratch.iterdir():
+            flush_to_disk(file)
+        if path.exists():
+            path.rename(previous)
+        scratch.rename(path)
+    finally:
+        restore_interrupted_swap(path)
+        shutil.rmtree(scratch, ignore_errors=True)
+    shutil.rmtree(previous, ignore_errors=True)
+
+
+def restore_interrupted_swap(path: Path) -> None:
+    """Folders cannot trade places in one step everywhere, so a kill may leave the old one set aside."""
+    if path.name and not path.exists():
+        with suppress(OSError):
+            _set_aside(path).rename(path)
+
+
+def _set_aside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.previous")
 
 
 def flush_to_disk(path: Path) -> None:

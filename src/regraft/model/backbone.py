@@ -1,0 +1,167 @@
+"""From the name or folder that the user gave to a network with its pretrained weights."""
+
+import difflib
+import hashlib
+import json
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import timm
+from safetensors import SafetensorError
+from torch import nn
+
+from regraft.errors import ModelError
+from regraft.model import hub
+from regraft.model.build import build, create_timm, without_random_init
+from regraft.model.manifest import Blueprint
+from regraft.model.small_networks import SMALL_NETWORKS
+
+_LOCAL_ADVICE = "pass --backbone a folder that holds the backbone's config.json and model.safetensors"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backbone:
+    name: str  # public: never a path
+    architecture: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    native_size: int = 224
+    fixed_size: bool = False  # the network must be built for its input size
+    licence: str | None = None
+    weights: Path | None = None  # None: from scratch
+    timm_name: str = ""  # under which timm knows how to adapt the weights
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes whenever the features that the backbone gives could."""
+        identity = f"{self.architecture} {self.arguments} timm {timm.__version__}"
+        if self.weights is None:
+            return identity
+        with self.weights.open("rb") as file:
+            return f"{identity} {hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+    def blueprint(self, size: int, outputs: int, dropout: float = 0.0) -> Blueprint:
+        arguments = self.arguments | ({"img_size": size} if self.fixed_size else {})
+        return Blueprint(
+            architecture=self.architecture, arguments=arguments, outputs=outputs, dropout=dropout
+        )
+
+    def create(self, size: int, outputs: int = 0, dropout: float = 0.0) -> nn.Module:
+        """The network with a new plain head or, for no outputs, without one."""
+        blueprint = self.blueprint(size, outputs, dropout)
+        try:
+            if self.weights is None:
+                return build(blueprint)
+            source = {"file": str(self.weights), "custom_load": False}
+            options = {} if self.timm_name.startswith("local-dir:") else {"pretrained_cfg_overlay": source}
+            with without_random_init(enabled=outputs == 0):
+                return create_timm(self.timm_name, blueprint, pretrained=True, **options)
+        except (RuntimeError, AssertionError, TypeError, ValueError, SafetensorError) as cause:
+            raise ModelError(
+                f"{self.name}: cannot be built for {size} px with these weights ({str(cause)[:300]}). "
+                f"Try --size {self.native_size}, or fetch the weights again."
+            ) from cause
+
+    def nearest_size(self, wanted: int) -> int:
+        """The input size closest to `wanted` that the network takes whole."""
+        return max(1, round(wanted / self._size_step)) * self._size_step
+
+    @cached_property
+    def _size_step(self) -> int:
+        if not self.fixed_size:
+            return 1
+        with without_random_init():
+            network: Any = build(self.blueprint(self.native_size, 0))
+        if not (hasattr(network, "num_prefix_tokens") and hasattr(network, "set_input_size")):
+            return self.native_size  # windows and learnt position tables suit one size only
+        return int(network.patch_embed.patch_size[0])
+
+
+def find_backbone(name: str, *, pretrained: bool = True) -> Backbone:
+    """A built-in network, a timm name, a hub repository or a folder. Downloads the weights on first use."""
+    if name in SMALL_NETWORKS:
+        return Backbone(name=name, architecture=name, native_size=SMALL_NETWORKS[name][1])
+    registered = name.removeprefix("timm/")
+    if timm.is_model(registered) and not (Path(name) / "config.json").is_file():
+        return _from_registry(registered, pretrained)
+    if Path(name).expanduser().is_dir():
+        return _from_folder(Path(name).expanduser(), None, pretrained)
+    if found := re.fullmatch(r"(?:hf-hub:|hf://)?(\w[\w.-]*/[\w.-]+)", name):
+        config = hub.fetch(found[1], "config.json", instead=_LOCAL_ADVICE)
+        if pretrained:
+            hub.fetch(found[1], "model.safetensors", instead=_LOCAL_ADVICE)
+        return _from_folder(config.parent, found[1], pretrained)
+    raise _unknown(name, [*timm.list_models(), *SMALL_NETWORKS])
+
+
+def _unknown(name: str, known: list[str]) -> ModelError:
+    close = difflib.get_close_matches(name, known, 3)
+    hint = f"Did you mean {' or '.join(close)}?" if close else "timm.list_pretrained() lists the names."
+    return ModelError(f"{name}: not a timm backbone, a hub repository or a folder. {hint}")
+
+
+def _from_registry(name: str, pretrained: bool) -> Backbone:
+    architecture = name.partition(".")[0]
+    try:
+        config = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError as cause:
+        raise _unknown(name, timm.list_pretrained(f"{architecture}.*")) from cause
+    full_name = f"{architecture}.{config.tag}" if config.tag else architecture
+    weights = None
+    if pretrained:
+        if not config.hf_hub_id:
+            raise ModelError(
+                f"{name}: the hub has no weights for it. Use --no-pretrained, or {_LOCAL_ADVICE}."
+            )
+        filename = config.hf_hub_filename or "model.safetensors"
+        weights = hub.fetch(config.hf_hub_id, filename, instead=_LOCAL_ADVICE)
+    return _described(
+        config.to_dict(), weights, full_name if weights else architecture, architecture, full_name
+    )
+
+
+def _from_folder(folder: Path, public_name: str | None, pretrained: bool) -> Backbone:
+    weights = folder / "model.safetensors" if pretrained else None
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        architecture, arguments = config["architecture"], config.get("model_args") or {}
+        if not timm.is_model(architecture):
+            raise ValueError(f"this timm has no architecture {architecture!r}")
+        Blueprint(architecture=architecture, arguments=arguments, outputs=0)
+        if weights:
+            weights.stat()
+        name = public_name or architecture
+        return _described(
+            config["pretrained_cfg"], weights, name, architecture, f"local-dir:{folder}", arguments
+        )
+    except (OSError, ValueError, KeyError, TypeError) as cause:
+        raise ModelError(
+            f"{public_name or folder}: not a timm backbone ({type(cause).__name__}: {cause}). It needs the "
+            "config.json and model.safetensors of a model that timm saved."
+        ) from cause
+
+
+def _described(
+    config: dict[str, Any],
+    weights: Path | None,
+    name: str,
+    architecture: str,
+    timm_name: str,
+    arguments: dict[str, Any] | None = None,
+) -> Backbone:
+    return Backbone(
+        name=name,
+        architecture=architecture,
+        arguments=arguments or {},
+        mean=tuple(config["mean"]),
+        std=tuple(config["std"]),
+        native_size=config["input_size"][-1],
+        fixed_size=bool(config.get("fixed_input_size")),
+        licence=config.get("license") if weights else None,
+        weights=weights,
+        timm_name=timm_name,
+    )

@@ -1,0 +1,41 @@
+"""Runs a scorer in PyTorch: pixels in, scores out."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from regraft.model.hardware import Hardware
+from regraft.model.scorer import Scorer
+from regraft.model.scores import Scores
+
+
+class TorchEngine:
+    def __init__(self, scorer: Scorer, hardware: Hardware) -> None:
+        self.scorer = scorer
+        self.hardware = hardware
+
+    def run(
+        self, pixels: Sequence[np.ndarray], *, heatmaps: bool = False, embeddings: bool = False
+    ) -> Scores:
+        """One or more uint8 inputs (S, S, 3), as `View.pixels` makes them."""
+        scorer = self.scorer.to(self.hardware.device).eval()
+
+        def score(batch: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+            look = scorer.look(torch.from_numpy(np.stack(batch)).to(self.hardware.device))
+            with torch.autocast(self.hardware.device.type, enabled=False):
+                probabilities = scorer.probabilities(look)
+                found = {"probabilities": probabilities, "unfamiliar": scorer.unfamiliar(look)}
+                if heatmaps:
+                    found["heatmaps"] = scorer.heatmaps(look, probabilities.argmax(1))
+            if embeddings:
+                found["embeddings"] = look.embeddings
+            return {name: tensor.cpu().numpy() for name, tensor in found.items()}
+
+        step = self.hardware.batch_size(len(pixels[0]))
+        if len(pixels) <= step:  # a lone batch gets every core
+            with torch.inference_mode(), self.hardware.kernels():
+                return Scores(**score(pixels))
+        batches = (pixels[start : start + step] for start in range(0, len(pixels), step))
+        parts = list(self.hardware.infer(score, batches))
+        return Scores(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})

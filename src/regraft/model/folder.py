@@ -1,0 +1,35 @@
+"""The model folder's manifest, and its file names. Importing this does not import torch."""
+
+from pathlib import Path
+
+from regraft.errors import ModelError
+from regraft.files import restore_interrupted_swap
+from regraft.model.manifest import Manifest, damaged
+
+MANIFEST = "model.json"
+WEIGHTS = "model.safetensors"
+CARD = "README.md"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    restore_interrupted_swap(folder)
+    if not folder.exists():
+        raise ModelError(f"{folder}: no such model. Give the folder that `regraft train` wrote with -o.")
+    if not (folder / MANIFEST).exists():
+        raise ModelError(
+            f"{folder}: not a model, as it holds no {MANIFEST}. Give the folder that `regraft train` wrote with -o."
+        )
+    return Manifest.from_json(own_file(folder, MANIFEST).read_bytes(), folder / MANIFEST)
+
+
+def own_file(folder: Path, name: str) -> Path:
+    """A file of the model. A stranger's folder must not lead to any other file on this machine."""
+    path = folder / name
+    if not path.is_file():
+        raise damaged(path, "the file is missing")
+    home = folder.resolve()
+    # The hub's cache links a snapshot's files to the blobs of the same repository.
+    in_hub_cache = home.parent.name == "snapshots" and path.resolve().parent == home.parents[1] / "blobs"
+    if not (path.resolve().is_relative_to(home) or in_hub_cache):
+        raise ModelError(f"{path}: a link that leads out of the model's folder. Put the file itself there.")
+    return path

@@ -1,0 +1,112 @@
+"""`model.json`: all that a model is, apart from its weights. Importing this does not import torch."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+
+from regraft.data.preprocess import Preprocess
+from regraft.errors import ModelError
+
+FORMAT = 1
+CUSTOM = "custom"  # the architecture of a network that the user wrote
+LARGEST_INPUT = 2048
+
+# What a network's last layer gives. Log-softmax counts as logits: normalising it again changes nothing.
+Activation = Literal["logits", "sigmoid", "softmax"]
+
+
+@dataclass(frozen=True)
+class Tap:
+    """One summary of one stage of a backbone: `width` features."""
+
+    stage: int
+    kind: Literal["token", "mean", "std", "pooled"]
+    width: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    """Enough to build the network again, without its weights."""
+
+    architecture: str  # a timm architecture, a built-in network or CUSTOM
+    arguments: dict[str, Any] = field(default_factory=dict)
+    outputs: int  # 1 for two classes scored by one number
+    taps: tuple[Tap, ...] = ()  # none: the network ends in its own plain head
+    dropout: float = 0.0
+    activation: Activation = "logits"
+
+    def __post_init__(self) -> None:
+        # These reach timm, which would open a path or a hub address named in them.
+        if not re.fullmatch(r"[\w-]+", self.architecture):
+            raise ValueError(f"{self.architecture!r} is not the name of an architecture")
+        for name, value in self.arguments.items():
+            if name.startswith(("pretrained", "checkpoint", "cache")) or not _is_plain(value):
+                raise ValueError(f"the network argument {name!r} is not allowed")
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    if isinstance(value, str):
+        return re.fullmatch(r"\w*", value) is not None
+    return value is None or isinstance(value, int | float)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format: int = FORMAT
+    classes: tuple[str, ...]
+    multilabel: bool = False
+    display_names: dict[str, str] = field(default_factory=dict)
+    preprocess: Preprocess
+    network: Blueprint
+    backbone: str  # its public name, never a path
+    licence: str | None = None  # of the pretrained weights
+    weights_sha256: str = ""
+    recipe: dict[str, Any] = field(default_factory=dict)
+    decisions: tuple[str, ...] = ()  # what the planner chose and why
+    training_images: int = 0
+    metrics: dict[str, dict[str, Any]] = field(default_factory=dict)  # by split, the most trustworthy first
+    history: tuple[dict[str, Any], ...] = ()
+    thresholds: tuple[float, ...] | None = None  # per label, for multi-label models
+    operating_points: Any = None  # see `analysis.thresholds`
+    versions: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        count, view = len(self.classes), self.preprocess.view
+        if count != self.network.outputs and (count, self.network.outputs) != (2, 1):
+            raise ValueError(f"it names {count} classes for {self.network.outputs} outputs")
+        if self.thresholds is not None and len(self.thresholds) != count:
+            raise ValueError(f"it has {len(self.thresholds)} thresholds for {count} classes")
+        if not 0 < view.size <= view.resize <= LARGEST_INPUT:
+            raise ValueError(f"its input size is not between 1 and {LARGEST_INPUT} pixels")
+        if len(self.preprocess.mean) != 3 or len(self.preprocess.std) != 3 or min(self.preprocess.std) <= 0:
+            raise ValueError("it lacks a mean and a positive deviation for each of three channels")
+
+    def to_json(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self), indent=2) + b"\n"
+
+    @staticmethod
+    def from_json(text: bytes | str, origin: object) -> "Manifest":
+        """`origin` names the file in messages."""
+        try:
+            version = msgspec.json.decode(text, type=_Header).format
+            if version > FORMAT:
+                raise ModelError(
+                    f"{origin}: the model has format {version}, and this regraft reads up to format {FORMAT}. "
+                    "Upgrade regraft."
+                )
+            return msgspec.json.decode(text, type=Manifest)
+        except (msgspec.DecodeError, UnicodeDecodeError) as cause:
+            raise damaged(origin, cause) from cause
+
+
+@dataclass(frozen=True)
+class _Header:
+    format: int
+
+
+def damaged(origin: object, cause: object) -> ModelError:
+    return ModelError(f"{origin}: the model is damaged ({cause}). Copy it again, or train it again.")

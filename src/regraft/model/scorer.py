@@ -1,0 +1,108 @@
+"""Everything between pixels and answers, as one module: what is saved, run and exported."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from regraft.data.preprocess import Preprocess
+from regraft.model.familiarity import Familiarity
+from regraft.model.manifest import Activation
+from regraft.model.taps import TappedNetwork, embedding_taps, summarise
+from regraft.model.tracing import trace
+
+
+class Look(NamedTuple):
+    logits: Tensor  # (B, C), before calibration
+    embeddings: Tensor  # (B, D)
+    evidence: Callable[[Tensor], Tensor]  # classes (B,) -> maps (B, h, w)
+
+
+class Normalise(nn.Module):
+    """Pixels (B, S, S, 3) from 0 to 255, of any type -> a network's input (B, 3, S, S)."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, preprocess: Preprocess) -> None:
+        super().__init__()
+        self.register_buffer("mean", 255 * torch.tensor(preprocess.mean), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(preprocess.std), persistent=False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return ((pixels.float() - self.mean) / self.std).permute(0, 3, 1, 2).contiguous()
+
+
+def as_logits(output: Tensor, activation: Activation) -> Tensor:
+    """Undo a network's own last activation, so that none is applied twice -> (B, outputs)."""
+    output = output.float().reshape(output.shape[0], -1)
+    if activation == "logits":
+        return output
+    kept = output.clamp(1e-30, 1 - 1e-7)
+    return kept.log() if activation == "softmax" else kept.log() - (1 - kept).log()
+
+
+def per_class(logits: Tensor, multilabel: bool) -> Tensor:
+    """Give the first of two classes its own column, where one output scores the second."""
+    return logits if multilabel or logits.shape[1] > 1 else torch.cat([logits * 0, logits], 1)
+
+
+def to_probabilities(logits: Tensor, multilabel: bool) -> Tensor:
+    return logits.sigmoid() if multilabel else logits.softmax(1)
+
+
+class Scorer(nn.Module):
+    """Pixels (B, S, S, 3) -> probabilities (B, C), unfamiliar (B,) and heatmaps (B, h, w)."""
+
+    scale: Tensor  # the calibration of each class's logit
+    shift: Tensor
+
+    def __init__(
+        self,
+        network: nn.Module,
+        preprocess: Preprocess,
+        classes: int,
+        *,
+        multilabel: bool = False,
+        activation: Activation = "logits",
+    ) -> None:
+        super().__init__()
+        self.normalise = Normalise(preprocess)
+        self.network = network
+        self.familiarity = Familiarity()
+        self.multilabel = multilabel
+        self.activation: Activation = activation
+        self.register_buffer("scale", torch.ones(classes))
+        self.register_buffer("shift", torch.zeros(classes))
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        look = self.look(pixels)
+        probabilities = self.probabilities(look)
+        return probabilities, self.unfamiliar(look), self.heatmaps(look, probabilities.argmax(1))
+
+    def look(self, pixels: Tensor) -> Look:
+        images, network = self.normalise(pixels), self.network
+        if isinstance(network, TappedNetwork):
+            stages = network.stages(images)
+            features = summarise(stages, network.taps)
+            embeddings = torch.cat(
+                [features[network.taps.index(tap)] for tap in embedding_taps(network.taps)], 1
+            )
+            return Look(network.classify(features), embeddings, partial(network.evidence, stages))
+        traced = trace(network, images)
+        logits = per_class(as_logits(traced.output, self.activation), self.multilabel)
+        return Look(logits, traced.embedding, traced.evidence)
+
+    def probabilities(self, look: Look) -> Tensor:
+        return to_probabilities(look.logits * self.scale + self.shift, self.multilabel)
+
+    def unfamiliar(self, look: Look) -> Tensor:
+        return self.familiarity(look.embeddings) > self.familiarity.limit
+
+    def heatmaps(self, look: Look, classes: Tensor) -> Tensor:
+        """Where the evidence for each image's class lies: 0 up to the picture's average, 1 at its peak."""
+        evidence = look.evidence(classes).float()
+        above = (evidence - evidence.mean((1, 2), keepdim=True)).clamp_min(0)
+        return above / above.amax((1, 2), keepdim=True).clamp_min(1e-12)

@@ -1,0 +1,13 @@
+"""What any engine, PyTorch or ONNX Runtime, gives for a batch. Importing this does not import torch."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    probabilities: np.ndarray  # (B, C), calibrated
+    unfamiliar: np.ndarray  # (B,) booleans
+    heatmaps: np.ndarray | None = None  # (B, h, w) from 0 to 1, for the likeliest class, over `View.window`
+    embeddings: np.ndarray | None = None  # (B, D)

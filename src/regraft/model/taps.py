@@ -1,0 +1,141 @@
+"""A backbone read at several depths, under one linear head.
+
+Shapes: B images, L positions, W channels of a stage, D features, C classes.
+"""
+
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from regraft.model.manifest import Tap
+
+_VARIANCE_FLOOR = 1e-6
+
+
+class Stage(NamedTuple):
+    positions: Tensor  # (B, L, W)
+    token: Tensor | None = None  # (B, W): a transformer's class token
+    pooled: Tensor | None = None  # what a backbone without a class token gives its own head
+
+
+def read_stages(backbone: Any, images: Tensor, last: int | None = None) -> list[Stage]:
+    """One forward pass, which stops after stage `last` where the backbone allows."""
+    if not hasattr(backbone, "forward_intermediates"):
+        final = backbone.forward_features(images)
+        return [Stage(as_positions(final), pooled=backbone.forward_head(final, pre_logits=True))]
+    accepted = inspect.signature(backbone.forward_intermediates).parameters
+    if "return_prefix_tokens" in accepted and getattr(backbone, "cls_token", None) is not None:
+        pairs = backbone.forward_intermediates(
+            images,
+            indices=None if last is None else list(range(last + 1)),
+            return_prefix_tokens=True,
+            norm=True,
+            stop_early=True,
+            output_fmt="NLC",
+            intermediates_only=True,
+        )
+        return [Stage(patches, token=prefix[:, 0]) for patches, prefix in pairs]
+    final, maps = backbone.forward_intermediates(images, norm=True)
+    stages = [Stage(grid.flatten(2).transpose(1, 2)) for grid in maps]
+    return [*stages[:-1], stages[-1]._replace(pooled=backbone.forward_head(final, pre_logits=True))]
+
+
+def as_positions(output: Tensor) -> Tensor:
+    """A layer's output for square images, as maps in either order or as tokens -> (B, L, W), L a square."""
+    if output.ndim == 3:
+        return output[:, -(math.isqrt(output.shape[1]) ** 2) :]  # class tokens come first
+    channels_last = output.shape[1] == output.shape[2] != output.shape[3]
+    return output.flatten(1, 2) if channels_last else output.flatten(2).transpose(1, 2)
+
+
+def all_taps(backbone: nn.Module, size: int) -> tuple[Tap, ...]:
+    """Every tap that the backbone offers, shallowest first."""
+    with torch.inference_mode():
+        stages = read_stages(backbone.eval(), torch.zeros(1, 3, size, size).to(next(backbone.parameters())))
+    taps = []
+    for index, stage in enumerate(stages):
+        if stage.token is not None:
+            taps.append(Tap(index, "token", stage.token.shape[-1]))
+        if stage.pooled is not None:
+            taps.append(Tap(index, "pooled", stage.pooled.shape[-1]))
+        taps += [Tap(index, "mean", stage.positions.shape[-1]), Tap(index, "std", stage.positions.shape[-1])]
+    return tuple(taps)
+
+
+def columns_of(chosen: Sequence[Tap], taps: Sequence[Tap]) -> Tensor:
+    """Where the chosen taps lie among features that hold all of `taps`."""
+    spans = torch.arange(sum(tap.width for tap in taps)).split([tap.width for tap in taps])
+    return torch.cat([spans[taps.index(tap)] for tap in chosen])
+
+
+def embedding_taps(taps: Sequence[Tap]) -> tuple[Tap, ...]:
+    """The taps that describe what a picture shows: the last stage's summary and mean."""
+    return tuple(tap for tap in taps if tap.stage == taps[-1].stage and tap.kind != "std")
+
+
+class TappedNetwork(nn.Module):
+    """Normalised images (B, 3, S, S) -> logits (B, C)."""
+
+    def __init__(self, backbone: nn.Module, taps: Sequence[Tap], outputs: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.taps = tuple(taps)
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(sum(tap.width for tap in taps), outputs)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.classify(summarise(self.stages(images), self.taps))
+
+    def stages(self, images: Tensor) -> list[Stage]:
+        return read_stages(self.backbone, images, self.taps[-1].stage)
+
+    def classify(self, features: list[Tensor]) -> Tensor:
+        # Raw features lie far from zero and the bias cancels that, which needs full precision.
+        with torch.autocast(features[0].device.type, enabled=False):
+            return self.head(self.dropout(torch.cat(features, 1)))
+
+    def evidence(self, stages: list[Stage], classes: Tensor) -> Tensor:
+        """How much each position speaks for each image's class (B,) -> (B, h, w).
+
+        Exact for means and deviations. A class token has no position, so its weights judge the patches.
+        """
+        weight = self.head.weight
+        if len(weight) > 1:
+            weight = weight - weight.mean(0)
+        per_tap = weight[classes].unsqueeze(2).split([tap.width for tap in self.taps], 1)
+        side = math.isqrt(stages[-1].positions.shape[1])
+        maps = []
+        for tap, weights in zip(self.taps, per_tap, strict=True):
+            positions = stages[tap.stage].positions.float()
+            if tap.width != positions.shape[2]:
+                continue
+            if tap.kind == "std":
+                squares = (positions - positions.mean(1, keepdim=True)).square()
+                positions = squares / (squares.mean(1, keepdim=True) + _VARIANCE_FLOOR).sqrt() / 2
+            own_side = math.isqrt(positions.shape[1])
+            grid = (positions @ weights).reshape(-1, 1, own_side, own_side)
+            maps.append(
+                grid if own_side == side else F.interpolate(F.avg_pool2d(grid, own_side // side), side)
+            )
+        return torch.cat(maps, 1).sum(1)
+
+
+def summarise(stages: list[Stage], taps: Sequence[Tap]) -> list[Tensor]:
+    """Each tap's features (B, width), in full precision."""
+    features: list[Tensor] = []
+    for index in dict.fromkeys(tap.stage for tap in taps):
+        stage = stages[index]
+        positions = stage.positions.float()
+        mean = positions.mean(1)
+        for kind in (tap.kind for tap in taps if tap.stage == index):
+            if kind == "std":
+                # Several times faster than torch.std, which is not vectorised along this axis.
+                features.append(((positions - mean[:, None]).square().mean(1) + _VARIANCE_FLOOR).sqrt())
+            else:
+                features.append(mean if kind == "mean" else getattr(stage, kind).float())
+    return features
