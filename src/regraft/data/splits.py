@@ -110,7 +110,7 @@ def _lots(names: Sequence[str], groups: np.ndarray, seed: int) -> np.ndarray:
 def _dealing_order(
     starts: np.ndarray, labels: np.ndarray, totals: np.ndarray, sizes: np.ndarray, lots: np.ndarray, seed: int
 ) -> np.ndarray:
-    """Class by class from the rarest; within one roughly from large to small, so that small groups fill gaps."""
+    """Class by class from the rarest, and roughly from large to small so that small groups fill the gaps."""
     positions = np.arange(len(totals))
     rarity = np.argsort(np.lexsort((_lots([str(label) for label in positions], positions, seed), totals)))
     return np.lexsort((-sizes * (0.25 + lots), np.minimum.reduceat(rarity[labels], starts[:-1])))

@@ -1,0 +1,124 @@
+"""`corrections.csv`: labels put right and images left out, without touching the user's files."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from regraft.data.sheets import LABEL_SEPARATOR, Lookup, comparable, read_sheet
+from regraft.data.table import ImageTable, Sample
+from regraft.errors import DataError
+
+SHOWN_PROBLEMS = 10
+
+Labels = tuple[str, ...] | None  # None leaves the image out
+
+
+class _BadRow(Exception):
+    """What is wrong with a row, and the fix."""
+
+
+def apply_corrections(table: ImageTable, path: str | Path) -> ImageTable:
+    """Apply every row of the file, or none: the error lists the rows that cannot be followed."""
+    reader = _RowReader(table)
+    changes: dict[int, Labels] = {}
+    problems = []
+    for row in read_sheet(path, ("path", "corrected"), optional=("label", "action")):
+        try:
+            for position, labels in reader.changes(row):
+                if changes.setdefault(position, labels) != labels:
+                    raise _BadRow("two rows correct it differently. Remove one")
+        except _BadRow as problem:
+            problems.append(f"  {row['path']}: {problem}.")
+    if problems:
+        more = len(problems) - SHOWN_PROBLEMS
+        lines = [*problems[:SHOWN_PROBLEMS], *([f"  and {more:,} more"] if more > 0 else [])]
+        raise DataError("\n".join([f"{path}: these rows do not fit {table.origin}:", *lines]))
+
+    samples, relabelled = [], 0
+    for position, sample in enumerate(table.samples):
+        labels = changes.get(position, sample.labels)
+        if labels is not None:
+            changed = set(labels) != set(sample.labels)
+            relabelled += changed
+            samples.append(replace(sample, labels=labels) if changed else sample)
+    emptied = _labels_in(table.samples) - _labels_in(samples)
+    notes = [f"Applied {path}: {relabelled:,} relabelled, {len(table.samples) - len(samples):,} left out."]
+    if emptied:
+        notes.append(f"That leaves no image of {', '.join(sorted(emptied))}.")
+    classes = tuple(label for label in table.classes if label not in emptied)
+    names = {label: name for label, name in table.display_names.items() if label not in emptied}
+    return replace(
+        table, samples=samples, classes=classes, display_names=names, reading=(*table.reading, *notes)
+    )
+
+
+def _labels_in(samples: Sequence[Sample]) -> set[str]:
+    return {label for sample in samples for label in sample.labels}
+
+
+class _RowReader:
+    def __init__(self, table: ImageTable) -> None:
+        self.table = table
+        self.names = Lookup([sample.name for sample in table.samples])
+        self.paths = Lookup([sample.path for sample in table.samples])
+        self.classes = Lookup(table.classes)
+
+    def changes(self, row: dict[str, str]) -> Iterator[tuple[int, Labels]]:
+        action = row["action"].casefold() or ("relabel" if row["corrected"] else "")
+        if not action:
+            return
+        if action not in ("relabel", "remove"):
+            raise _BadRow(f"the action is {row['action']!r}. Write relabel or remove")
+        labels = self._labels(row["corrected"]) if action == "relabel" else None
+        found = self.names.find(row["path"]) or self.paths.find(row["path"])
+        if not found and labels and self._was_moved(row, labels[0]):
+            return
+        if len(found) > 1:
+            found = [at for at in found if self._label_of(at) == comparable(row["label"])] or found
+        if len(found) > 1:
+            raise _BadRow("several images differ from this name only in spaces or accents. Rename them")
+        if not found:
+            raise _BadRow("the data has no such image. Correct the path or remove the row")
+        current, saved = self._label_of(found[0]), comparable(row["label"])
+        if labels and current != saved and _loosely(current) == _loosely(saved) and self._has_twin(labels[0]):
+            raise _BadRow(f"a spreadsheet has turned {current!r} into {saved!r}. Import the columns as text")
+        yield found[0], labels
+
+    def _label_of(self, position: int) -> str:
+        return comparable(LABEL_SEPARATOR.join(self.table.samples[position].labels))
+
+    def _was_moved(self, row: dict[str, str], label: str) -> bool:
+        """Whether the user has already moved the file to its right class folder."""
+        parts = comparable(row["path"]).split("/")
+        return bool(self.names.find("/".join(label if part == row["label"] else part for part in parts)))
+
+    def _has_twin(self, label: str) -> bool:
+        return sum(_loosely(other) == _loosely(label) for other in self.table.classes) > 1
+
+    def _labels(self, cell: str) -> tuple[str, ...]:
+        if not self.table.multilabel or self.classes.find(cell):
+            return (self._class(cell),)
+        chosen = {self._class(part) for part in cell.split(LABEL_SEPARATOR) if part.strip()}
+        return tuple(label for label in self.table.classes if label in chosen)
+
+    def _class(self, cell: str) -> str:
+        classes = self.table.classes
+        found = [classes[position] for position in self.classes.find(cell)]
+        found = found or [label for label in classes if _loosely(label) == _loosely(cell)]
+        found = found or [label for label, name in self.table.display_names.items() if name == cell]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise _BadRow(f"{cell!r} could be {' or '.join(map(repr, found))}. Spell it as the data does")
+        if not cell:
+            raise _BadRow("the corrected label is empty. Fill it in, or set the action to remove")
+        close = difflib.get_close_matches(cell, classes, n=3, cutoff=0)
+        raise _BadRow(f"the data has no class {cell!r}. Use one of its own, such as {', '.join(close)}")
+
+
+def _loosely(label: str) -> str | float:
+    """Spreadsheets save 007 as 7, 1.0 as 1 and true as TRUE."""
+    text = comparable(label).casefold()
+    number = text.replace(",", ".", 1)
+    return float(number) if number.removeprefix("-").replace(".", "", 1).isdecimal() else text
