@@ -27,6 +27,11 @@ class Scored:
     on_original_labels: Metrics | None = None  # where corrections changed labels of this split
     chose_the_model: bool = False  # these images steered a choice, so the figure is a little optimistic
 
+    @property
+    def counted(self) -> np.ndarray | slice:
+        """Selects the images behind `metrics`; a slice where that is all of them, which copies nothing."""
+        return ~self.leaked if self.leaked.any() and not self.leaked.all() else slice(None)
+
 
 @dataclass(frozen=True, kw_only=True)
 class AuditContent:
@@ -54,3 +59,4 @@ class RunContent:
     command: str = ""  # repeats the run
     seconds: float = 0.0
     device: str = "cpu"
+    trained: bool = True  # False after `--epochs 0`

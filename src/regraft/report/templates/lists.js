@@ -1,0 +1,35 @@
+// Long lists start folded, and class tables sort by any column.
+
+function fold(list) {
+  const limit = list.classList.contains("open") ? Infinity : Number(list.dataset.fold);
+  [...list.children].forEach((item, index) => (item.hidden = index >= limit));
+}
+
+for (const list of document.querySelectorAll("[data-fold]")) {
+  if (list.children.length <= Number(list.dataset.fold)) continue;
+  const button = Object.assign(document.createElement("button"), { type: "button", className: "unfold" });
+  const closed = `Show all ${list.children.length.toLocaleString("en")}`;
+  button.textContent = closed;
+  button.onclick = () => {
+    button.textContent = list.classList.toggle("open") ? "Show fewer" : closed;
+    fold(list);
+    if (button.textContent === closed) button.scrollIntoView({ block: "nearest" });
+  };
+  (list.closest(".panel") ?? list).after(button);
+  fold(list);
+}
+
+for (const heading of document.querySelectorAll(".sortable th")) {
+  heading.onclick = () => {
+    const body = heading.closest("table").tBodies[0];
+    const sign = heading.ariaSort === "ascending" ? -1 : 1;
+    for (const other of heading.parentElement.children) other.ariaSort = null;
+    heading.ariaSort = sign > 0 ? "ascending" : "descending";
+    const text = (row) => row.cells[heading.cellIndex].textContent;
+    const number = (row) => parseFloat(text(row).replaceAll(",", "")) || 0;
+    const byName = new Intl.Collator(undefined, { numeric: true }).compare;
+    const order = heading.cellIndex ? (a, b) => number(a) - number(b) : (a, b) => byName(text(a), text(b));
+    body.append(...[...body.rows].sort((a, b) => sign * order(a, b)));
+    fold(body);
+  };
+}

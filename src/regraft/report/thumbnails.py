@@ -1,0 +1,46 @@
+"""Small pictures that live inside the page."""
+
+import base64
+import io
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from PIL import Image
+
+from regraft.errors import ImageError
+from regraft.report.content import Pictures
+
+THUMBNAIL_SIZE = 176
+# Each thread may hold a whole decoded photo.
+THREADS = 4
+
+
+def shrunk(picture: Image.Image, size: int) -> Image.Image:
+    """The picture within a square of `size`, never enlarged. The original is left alone."""
+    scale = size / max(picture.size)
+    if scale >= 1:
+        return picture
+    width, height = (max(1, round(side * scale)) for side in picture.size)
+    return picture.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=2)
+
+
+def data_url(picture: Image.Image) -> str:
+    small, encoded = shrunk(picture, THUMBNAIL_SIZE), io.BytesIO()
+    # The browser enlarges a tiny picture, and its compression artefacts with it.
+    quality = "maximum" if max(small.size) <= 64 else 72
+    small.save(encoded, "JPEG", quality=quality, optimize=True, comment=b"")
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
+
+
+def thumbnails(pictures: Pictures, rows: Iterable[int]) -> dict[int, str | None]:
+    """Each row's picture as a data URL, decoded once; None where the file has gone."""
+
+    def thumbnail(row: int) -> str | None:
+        try:
+            return data_url(pictures(row))
+        except ImageError:
+            return None
+
+    distinct = sorted(set(rows))
+    with ThreadPoolExecutor(THREADS) as pool:
+        return dict(zip(distinct, pool.map(thumbnail, distinct), strict=True))

@@ -1,0 +1,140 @@
+"""Whether to trust a model, in plain words: how good it is, how sure that figure is, and what to do next."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from regraft.analysis.results import Metrics
+from regraft.report.advice import audit_advice, run_advice
+from regraft.report.content import AuditContent, RunContent, Scored
+from regraft.report.wording import SPLIT_NAMES, class_name, counted, percent
+
+Tone = Literal["good", "caution", "poor"]
+
+FEWEST_TO_JUDGE = 30
+STRONG_ACCURACY = 0.9
+# A wider gap between accuracy and balanced accuracy means that the rare classes fare much worse.
+UNEVEN_GAP = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    tone: Tone
+    title: str  # a few words, without a full stop
+    headline: str  # one sentence with the figure
+    details: tuple[str, ...] = ()  # what the figure rests on
+    advice: tuple[str, ...] = ()  # most useful first
+
+    def __str__(self) -> str:
+        steps = [f"  {number}. {step}" for number, step in enumerate(self.advice, 1)]
+        opening = [f"{self.title}. {self.headline}", *self.details]
+        return "\n".join([*opening, "What to do next:", *steps] if steps else opening)
+
+
+def verdict(content: RunContent) -> Verdict:
+    if not content.scored:
+        return Verdict(
+            tone="caution",
+            title="Not measured" if content.trained else "Not trained",
+            headline="No images were kept aside to score this model, so nothing is known of its accuracy.",
+            advice=run_advice(content, strong=False),
+        )
+    scored = content.scored[0]
+    metrics = scored.metrics
+    tone, title = _rating(content, scored)
+    right = "gets every label right on" if content.audit.table.multilabel else "is right on"
+    images = counted(metrics.count, f"{SPLIT_NAMES[scored.split]} image")
+    return Verdict(
+        tone=tone,
+        title=title,
+        headline=f"It {right} {metrics.correct:,} of {images} ({percent(metrics.accuracy)}).",
+        details=(*_certainty(content, scored), *_caveats(scored)),
+        advice=run_advice(content, strong=_is_strong(metrics)),
+    )
+
+
+def audit_verdict(content: AuditContent) -> Verdict:
+    findings, table = content.findings, content.table
+    serious = (
+        findings.shortcuts
+        or any(group.crosses_splits or group.conflicting_labels for group in findings.copies)
+        or any(suspect.likely for suspect in findings.suspects)
+    )
+    size = f"{counted(len(table.samples), 'image')} in {counted(len(table.classes), 'class', 'classes')}"
+    return Verdict(
+        tone="caution" if serious else "good",
+        title="This data needs attention" if serious else "Nothing serious found",
+        headline=f"The audit checked {size} for copies, leaks, wrong labels, outliers and shortcuts.",
+        advice=audit_advice(content),
+    )
+
+
+def commonest_answer(content: AuditContent, scored: Scored) -> tuple[tuple[str, ...], float]:
+    """The labels most often right among the images behind the headline, and their share of those images."""
+    counts = Counter(frozenset(content.table.samples[row].labels) for row in scored.rows[scored.counted])
+    labels, count = counts.most_common(1)[0]
+    return tuple(sorted(labels)), count / counts.total()
+
+
+def _is_strong(metrics: Metrics) -> bool:
+    return min(metrics.accuracy, metrics.balanced_accuracy) >= STRONG_ACCURACY
+
+
+def _rating(content: RunContent, scored: Scored) -> tuple[Tone, str]:
+    metrics = scored.metrics
+    if not content.trained:
+        return "poor", "Not trained"
+    if scored.leaked.all():
+        return "caution", "Not tested on new images"
+    if metrics.count < FEWEST_TO_JUDGE:
+        return "caution", "Too few images to judge"
+    present = sum(row.count > 0 for row in metrics.per_class)
+    if present == 1:
+        return "caution", "Tested on one class only"
+    _, baseline = commonest_answer(content.audit, scored)
+    chance = 0.5 if content.audit.table.multilabel else 1 / max(present, 1)
+    # Where one class dominates, accuracy cannot beat guessing by much, however good the model is.
+    balanced_gain = (metrics.balanced_accuracy - chance) / (1 - chance)
+    if metrics.interval[0] <= baseline and balanced_gain < 0.25:
+        return "poor", "No better than guessing"
+    if balanced_gain < 0.5:
+        return "poor", "A weak model"
+    if content.audit.findings.shortcuts:
+        return "caution", "Scores well, but may rely on a shortcut"
+    if _is_strong(metrics):
+        return ("good", "A strong model") if metrics.interval[0] >= 0.85 else ("good", "A promising model")
+    return "caution", "A useful model, with room to improve"
+
+
+def _certainty(content: RunContent, scored: Scored) -> Iterator[str]:
+    metrics, table = scored.metrics, content.audit.table
+    low, high = metrics.interval
+    yield f"On more images like these, expect between {percent(low)} and {percent(high)} (95% interval)."
+    labels, baseline = commonest_answer(content.audit, scored)
+    answer = " + ".join(class_name(label, table.display_names) for label in labels) or "no label"
+    kind = "set of labels" if table.multilabel else "class"
+    yield f"Always guessing the commonest {kind}, “{answer}”, would score {percent(baseline)}."
+    if metrics.mean_average_precision is not None:
+        yield f"Label by label, its mean average precision is {percent(metrics.mean_average_precision)}."
+    elif metrics.accuracy - metrics.balanced_accuracy > UNEVEN_GAP:
+        yield (
+            "Rare classes fare worse: with every class counted equally, "
+            f"it scores {percent(metrics.balanced_accuracy)}."
+        )
+
+
+def _caveats(scored: Scored) -> Iterator[str]:
+    if scored.leaked.all():
+        yield "Each of these images has a copy among the training images, so the figure flatters the model."
+    elif scored.leaked.any():
+        leaked = counted(int(scored.leaked.sum()), "image")
+        included = f" With leaks it is {percent(scored.with_leaks.accuracy)}." if scored.with_leaks else ""
+        yield f"The figure leaves out {leaked} with a copy among the training images.{included}"
+    if scored.on_original_labels:
+        original = percent(scored.on_original_labels.accuracy)
+        yield f"Corrections changed some of these labels. On the original labels it scores {original}."
+    if scored.split == "cross_validation":
+        yield "Each training image was scored by a model fitted without it or its copies."
+    if scored.chose_the_model:
+        yield "These images also helped to choose the model, so the figure is a little optimistic."

@@ -1,0 +1,49 @@
+"""Figures and names as a reader wants them, the same in the verdict, the page and the plots."""
+
+from collections.abc import Mapping, Sequence
+
+SPLIT_NAMES = {
+    "train": "training",
+    "val": "validation",
+    "test": "test",
+    "held_out": "held-out",
+    "cross_validation": "cross-validated",
+}
+
+
+def percent(share: float | None, digits: int = 1) -> str:
+    if share is None:
+        return "–"
+    # Rounding must not turn a few mistakes into none.
+    ceiling = 100 if share >= 1 else 100 - 10**-digits
+    return f"{min(100 * share, ceiling):.{digits}f}%"
+
+
+def decimal(value: float | None) -> str:
+    return "–" if value is None else f"{value:.3f}"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def listed(items: Sequence[str], limit: int = 3) -> str:
+    """Items joined as in a sentence: a, b, c and 4 more."""
+    *first, last = items if len(items) <= limit else [*items[:limit], f"{len(items) - limit:,} more"]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def class_name(label: str, display_names: Mapping[str, str]) -> str:
+    """The readable name, with the label that finds the class in the user's folders."""
+    name = display_names.get(label, label)
+    return label if name == label else f"{name} ({label})"
+
+
+def class_names(labels: Sequence[str], display_names: Mapping[str, str]) -> str:
+    return ", ".join(class_name(label, display_names) for label in labels) or "no label"
