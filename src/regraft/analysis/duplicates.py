@@ -1,18 +1,46 @@
 """Groups of images that show the same picture."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from regraft.analysis.likeness import are_copies, sketch
 from regraft.analysis.results import Copies
 from regraft.analysis.signatures import SIGNATURE_BYTES, signature
 
 __all__ = ["SIGNATURE_BYTES", "describe_copies", "find_copies", "signature"]
 
+_NEIGHBOURHOOD = 1024  # images that are all compared with each other
+_NEIGHBOURS = 2
+_PARTITIONS = 4  # a pair that one random partition parts, another keeps together
+_MOST_ROUNDS = 16
+
 
 def find_copies(digests: Sequence[bytes], signatures: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Group ids (N,), from 0 in order of first appearance, shared by identical files and near copies."""
-    return _number(digests)
+    """Group ids (N,), from 0 in order of first appearance, shared by identical files and near copies.
+
+    Takes a digest of each file, uint8 signatures (N, K), and upright widths and heights (N, 2).
+    """
+    files = _number(digests)
+    firsts = np.unique(files, return_index=True)[1]
+    if len(firsts) < 2:
+        return files
+    sketches = sketch(signatures)[firsts]
+    random = np.random.default_rng(0)
+    groups = np.arange(len(firsts))
+    searched = groups.copy()
+    full_rounds = _PARTITIONS if len(firsts) > _NEIGHBOURHOOD else 1
+    for done in range(1, _MOST_ROUNDS + 1):
+        parts = _neighbourhoods(sketches, random.permutation(searched), random)
+        pairs = np.concatenate([part[_nearest_strangers(sketches[part], groups[part])] for part in parts])
+        links = pairs[are_copies(signatures, sizes, firsts[pairs])]
+        groups = _join(groups, links)
+        if done >= full_rounds:
+            if not len(links):
+                break
+            # The copies of one picture may have formed several groups, each nearest to its own members.
+            searched = np.flatnonzero(np.bincount(groups)[groups] > 1)
+    return np.unique(groups, return_inverse=True)[1][files]
 
 
 def describe_copies(
@@ -46,3 +74,43 @@ def _repeated(ids: np.ndarray) -> list[np.ndarray]:
     order = np.argsort(ids, kind="stable")
     _, starts, counts = np.unique(ids[order], return_index=True, return_counts=True)
     return [order[start : start + count] for start, count in zip(starts, counts, strict=True) if count > 1]
+
+
+def _neighbourhoods(
+    sketches: np.ndarray, rows: np.ndarray, random: np.random.Generator
+) -> Iterator[np.ndarray]:
+    """Halve the rows along random directions until each part is small."""
+    if len(rows) <= _NEIGHBOURHOOD:
+        yield rows
+        return
+    start, end = sketches[random.choice(rows, 2, replace=False)]
+    for half in np.array_split(rows[np.argsort(sketches[rows] @ (end - start))], 2):
+        yield from _neighbourhoods(sketches, half, random)
+
+
+def _nearest_strangers(sketches: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Pairs (P, 2), each once, of every row with its nearest ones in other groups."""
+    centred = sketches - sketches.mean(axis=0)
+    # The squared distance, less a term that is the same along each row.
+    distances = (-2 * centred) @ centred.T
+    distances += np.square(centred).sum(axis=1)
+    distances[groups[:, None] == groups] = np.inf
+    rows = np.arange(len(groups))
+    keys = []
+    for _ in range(_NEIGHBOURS):
+        nearest = distances.argmin(axis=1)
+        exists = np.isfinite(distances[rows, nearest])
+        keys.append((np.minimum(rows, nearest) * len(rows) + np.maximum(rows, nearest))[exists])
+        distances[rows, nearest] = np.inf
+    return np.stack(np.divmod(np.unique(np.concatenate(keys)), len(rows)), axis=1)
+
+
+def _join(groups: np.ndarray, links: np.ndarray) -> np.ndarray:
+    """Merge the groups of linked rows (P, 2). A group's id is its lowest row."""
+    groups = groups.copy()
+    while (groups[links[:, 0]] != groups[links[:, 1]]).any():
+        ends = groups[links]
+        np.minimum.at(groups, ends.max(axis=1), ends.min(axis=1))
+        while (groups[groups] != groups).any():
+            groups = groups[groups]
+    return groups

@@ -85,7 +85,7 @@ def _bin(values: np.ndarray, bins: int) -> np.ndarray:
 
 
 def _cross_validate(values: np.ndarray, answers: np.ndarray, folds: np.ndarray) -> _Trial:
-    """Balanced accuracy of guessing, for each value, the class in which it is commonest in the other folds."""
+    """Balanced accuracy of guessing from a value the class where the other folds find it commonest."""
     present = np.bincount(answers) > 0
     answers = (np.cumsum(present) - 1)[answers.astype(np.int64)]
     shape = (_FOLDS, int(values.max()) + 1, int(present.sum()))
