@@ -1,0 +1,186 @@
+"""A trained model, the same whether PyTorch or ONNX Runtime runs it. Importing this does not import torch."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from regraft.api.inputs import each_image, is_one_image, path_of
+from regraft.api.prediction import Choice, Failure, Prediction
+from regraft.api.rule import Rule, make_rule
+from regraft.data.decode import decode
+from regraft.errors import ImageError, ModelError, SettingsError
+from regraft.model.manifest import Manifest
+from regraft.model.scores import Scores
+from regraft.threads import map_in_threads
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from regraft.model.scorer import Scorer
+
+Item = TypeVar("Item")
+Ready = TypeVar("Ready")
+
+DEFAULT_TOP_K = 5
+# Enough to keep every core busy, and few enough that answers and progress come steadily.
+IMAGES_PER_RUN = 64
+
+
+class Engine(Protocol):
+    def run(
+        self, pixels: Sequence[np.ndarray], *, heatmaps: bool = False, embeddings: bool = False
+    ) -> Scores: ...
+
+
+class Classifier:
+    """What `regraft.train` and `regraft.load` return."""
+
+    def __init__(
+        self, manifest: Manifest, engine: Engine, *, run_writer: Callable[[Path], None] | None = None
+    ) -> None:
+        self.manifest = manifest
+        self.engine = engine
+        self._run_writer = run_writer
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.manifest.classes)
+
+    @property
+    def metrics(self) -> dict[str, dict[str, Any]]:
+        """The figures from training, by split, the most trustworthy first."""
+        return self.manifest.metrics
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """A row for each epoch of fine-tuning."""
+        return list(self.manifest.history)
+
+    @property
+    def scorer(self) -> "Scorer":
+        """The PyTorch module from pixels to calibrated probabilities."""
+        if (scorer := getattr(self.engine, "scorer", None)) is None:
+            raise ModelError("An ONNX file holds no PyTorch network. Use the model folder that it came from.")
+        return scorer
+
+    @property
+    def module(self) -> "nn.Module":
+        """The network itself: normalised images (B, 3, S, S) -> its outputs, before calibration."""
+        return self.scorer.network
+
+    def predict(
+        self,
+        images: object,
+        *,
+        top_k: int = DEFAULT_TOP_K,
+        threshold: float | None = None,
+        positive: str | None = None,
+        min_recall: float | None = None,
+    ) -> Any:
+        """One `Prediction` for a path, bytes, PIL image or array; a list for a folder or several images.
+
+        A lone image that cannot be read raises `ImageError`; in a list, a `Failure` takes its place.
+        Below `threshold` the model abstains. `positive` names a class that wins whenever it reaches
+        `threshold`, or the threshold expected to find `min_recall` of its images.
+        """
+        rule = make_rule(self.manifest, threshold, positive, min_recall)
+        if not is_one_image(images):
+            return list(self.stream(images, top_k=top_k, rule=rule))
+        (image,) = each_image(images)
+        return self.answer([self.prepare(image)], paths=[path_of(image)], top_k=top_k, rule=rule)[0]
+
+    def stream(
+        self, images: object, *, top_k: int = DEFAULT_TOP_K, rule: Rule | None = None, heatmaps: bool = False
+    ) -> Iterator[Prediction | Failure]:
+        """An answer for each of any number of images, in order and in constant memory."""
+
+        def read(image: object) -> tuple[str | None, np.ndarray] | Failure:
+            try:
+                return path_of(image), self.prepare(image)
+            except ImageError as error:
+                return Failure(path_of(image), error.reason)
+
+        for batch in read_ahead(read, each_image(images)):
+            ready = [item for item in batch if not isinstance(item, Failure)]
+            paths, pixels = [path for path, _ in ready], [pixels for _, pixels in ready]
+            answers = iter(self.answer(pixels, paths=paths, top_k=top_k, rule=rule, heatmaps=heatmaps))
+            yield from (item if isinstance(item, Failure) else next(answers) for item in batch)
+
+    def picture(self, source: object, name: str | None = None) -> Image.Image:
+        """An image decoded as in training; a large JPEG comes smaller. Raises `ImageError`."""
+        preprocess = self.manifest.preprocess
+        return decode(source, draft=preprocess.view.draft, intensity=preprocess.intensity, name=name).picture
+
+    def prepare(self, source: object, name: str | None = None) -> np.ndarray:
+        """The first half of `predict`: an image -> uint8 (S, S, 3). Thread-safe. Raises `ImageError`."""
+        return self.manifest.preprocess.view.pixels(self.picture(source, name))
+
+    def answer(
+        self,
+        pixels: Sequence[np.ndarray],
+        *,
+        paths: Sequence[str | None] | None = None,
+        top_k: int = DEFAULT_TOP_K,
+        rule: Rule | None = None,
+        heatmaps: bool = False,
+    ) -> list[Prediction]:
+        """The second half of `predict`: a prediction for each result of `prepare`."""
+        if top_k < 1:
+            raise SettingsError(f"--top-k {top_k}: too few classes to show. Give 1 or more.")
+        if not len(pixels):
+            return []
+        scores, rule = self.engine.run(pixels, heatmaps=heatmaps), rule or make_rule(self.manifest)
+        predictions = []
+        for row, probabilities in enumerate(scores.probabilities):
+            ranked = np.argsort(-probabilities, kind="stable")
+            chosen = rule.choose(probabilities, ranked)
+            predictions.append(
+                Prediction(
+                    path=paths[row] if paths else None,
+                    chosen=self._choices(chosen, probabilities),
+                    top=self._choices(ranked[:top_k], probabilities),
+                    unfamiliar=bool(scores.unfamiliar[row]),
+                    multilabel=rule.multilabel,
+                    positive=None if rule.positive is None else rule.positive in chosen,
+                    probabilities=probabilities,
+                    heatmap=None if scores.heatmaps is None else scores.heatmaps[row],
+                )
+            )
+        return predictions
+
+    def embed(self, images: object) -> np.ndarray:
+        """Features for search or clustering: (D,) for one image, (N, D) for several. A bad image raises."""
+        parts = []
+        for batch in read_ahead(self.prepare, each_image(images)):
+            if (embeddings := self.engine.run(batch, embeddings=True).embeddings) is None:
+                raise ModelError("An ONNX file gives no embeddings. Use the model folder that it came from.")
+            parts.append(embeddings)
+        if not parts:
+            return np.empty((0, 0), np.float32)
+        return parts[0][0] if is_one_image(images) else np.concatenate(parts)
+
+    def save(self, out: str | Path, overwrite: bool = False) -> Path:
+        """Write the model folder and, for a model fresh from `train`, the run folder beside it."""
+        from regraft.api.outputs import Outputs
+
+        outputs, scorer = Outputs.at(out), self.scorer
+        with outputs.claim(overwrite=overwrite):
+            self.manifest = outputs.write_model(self.manifest, scorer)
+            if self._run_writer:
+                self._run_writer(outputs.run)
+        return outputs.model
+
+    def _choices(self, positions: Iterable[int], probabilities: np.ndarray) -> tuple[Choice, ...]:
+        labels, names = self.manifest.classes, self.manifest.display_names
+        return tuple(Choice(labels[at], float(probabilities[at]), names.get(labels[at])) for at in positions)
+
+
+def read_ahead(read: Callable[[Item], Ready], items: Iterable[Item]) -> Iterator[list[Ready]]:
+    """Batches for an engine. Threads read the next batch while the caller works on this one."""
+    ready = map_in_threads(read, items, ahead=IMAGES_PER_RUN)
+    while batch := list(islice(ready, IMAGES_PER_RUN)):
+        yield batch

@@ -1,0 +1,31 @@
+"""What a caller hands to `predict`: one image, a folder, or any number of either."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+
+from regraft.data.pixels.arrays import is_array
+from regraft.data.scan import image_files
+
+
+def is_one_image(images: object) -> bool:
+    """Anything that is not plainly several images counts as one, so that the decoder says what is wrong."""
+    if path := path_of(images):
+        return not os.path.isdir(path)
+    if isinstance(images, str | bytes | bytearray | memoryview | Mapping) or hasattr(images, "read"):
+        return True
+    if is_array(images):
+        return len(getattr(images, "shape", ())) not in (1, 4)  # a column of paths, or a batch
+    return not isinstance(images, Iterable)
+
+
+def each_image(images: object) -> Iterator[object]:
+    """Every image in turn. Folders are searched recursively, in sorted order."""
+    for item in [images] if is_one_image(images) or path_of(images) else images:  # type: ignore[attr-defined]
+        if path := path_of(item):
+            yield from image_files([path])
+        else:
+            yield item
+
+
+def path_of(source: object) -> str | None:
+    return os.path.expanduser(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else None

@@ -1,0 +1,85 @@
+"""A model's answer for one image."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Choice:
+    label: str  # as the data spells it
+    probability: float
+    name: str | None = None  # readable, where the data gave one
+
+    def record(self) -> dict[str, Any]:
+        named = {} if self.name is None else {"name": self.name}
+        return {"label": self.label, **named, "probability": self.probability}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    path: str | None  # None for an image from memory
+    chosen: tuple[Choice, ...]  # the answer, likeliest first; empty if the model abstains or finds no label
+    top: tuple[Choice, ...]
+    unfamiliar: bool  # unlike the training images, so the answer deserves little trust
+    multilabel: bool = False
+    positive: bool | None = None  # whether the class that was asked about reached its threshold
+    probabilities: np.ndarray = field(repr=False, compare=False)  # (C,), in the order of the model's classes
+    heatmap: np.ndarray | None = field(default=None, repr=False, compare=False)  # (h, w), for `top[0]`
+
+    error: ClassVar[None] = None
+
+    @property
+    def label(self) -> str | None:
+        """None if the model abstains. For a multi-label model, the likeliest of `labels`."""
+        return self.chosen[0].label if self.chosen else None
+
+    @property
+    def labels(self) -> list[str]:
+        return [choice.label for choice in self.chosen]
+
+    @property
+    def name(self) -> str | None:
+        """The readable name of `label`, or else `label`."""
+        return (self.chosen[0].name or self.label) if self.chosen else None
+
+    @property
+    def probability(self) -> float:
+        """Of `label` or, if there is none, of the likeliest class."""
+        return (self.chosen or self.top)[0].probability
+
+    @property
+    def abstained(self) -> bool:
+        return not self.chosen and not self.multilabel
+
+    def record(self) -> dict[str, Any]:
+        """Plain JSON values, as the command line and the server give them."""
+        answer: dict[str, Any]
+        if self.multilabel:
+            answer = {"labels": self.labels}
+            if any(choice.name for choice in self.chosen + self.top):
+                answer["names"] = [choice.name or choice.label for choice in self.chosen]
+        else:
+            answer = self.chosen[0].record() if self.chosen else {"label": None, "abstained": True}
+        return {
+            "path": self.path,
+            **answer,
+            "probability": self.probability,
+            "top": [choice.record() for choice in self.top],
+            "unfamiliar": self.unfamiliar,
+            **({} if self.positive is None else {"positive": self.positive}),
+        }
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Stands in the place of an image that could not be read."""
+
+    path: str | None
+    error: str
+
+    label: ClassVar[None] = None
+
+    def record(self) -> dict[str, Any]:
+        return {"path": self.path, "error": self.error}

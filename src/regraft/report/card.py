@@ -1,0 +1,162 @@
+"""The model card: what a stranger needs to know about a model, as Markdown for the Hugging Face hub."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from regraft.report.wording import SPLIT_NAMES, class_name, counted, decimal, listed, percent
+
+if TYPE_CHECKING:
+    from regraft.model.manifest import Manifest
+
+# The hub refuses a card whose licence is not on its list; any other goes in as "other".
+_HUB_LICENCES = re.compile(r"apache-2\.0|mit|bsd-[23]-clause|a?gpl-3\.0|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0")
+_FEW_IMAGES = 10
+_WEAK_RECALL = 0.5
+
+
+def model_card(manifest: "Manifest") -> str:
+    kind = "any number of" if manifest.multilabel else "one of"
+    sections = [
+        _front_matter(manifest),
+        "# Image classifier",
+        f"Gives a picture {kind} {counted(len(manifest.classes), 'label')}. Made with regraft from "
+        f"{_text(manifest.backbone)} and {counted(manifest.training_images, 'training image')}.",
+        "## Use",
+        _usage(manifest),
+        "## Figures",
+        _figures(manifest),
+        "## Classes",
+        _classes(manifest),
+        "## Limits",
+        "\n".join(f"- {limit}" for limit in _limits(manifest)),
+        "## Licence",
+        _licence(manifest),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _text(words: str) -> str:
+    """Markdown that shows exactly these words, on one line."""
+    return re.sub(r"[\\`*_{}\[\]<>|#!&~$:@]", r"\\\g<0>", " ".join(words.split()))
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def _front_matter(manifest: "Manifest") -> str:
+    fields: dict[str, object] = {
+        "library_name": "regraft",
+        "pipeline_tag": "image-classification",
+        "tags": ["regraft", "image-classification", *(["multi-label"] if manifest.multilabel else [])],
+    }
+    if licence := (manifest.licence or "").lower():
+        fields["license"] = licence if _HUB_LICENCES.fullmatch(licence) else "other"
+    if "/" in manifest.backbone:
+        fields["base_model"] = manifest.backbone
+    elif "." in manifest.backbone:  # timm names its weights architecture.tag
+        fields["base_model"] = f"timm/{manifest.backbone}"
+    return "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in fields.items()), "---"])
+
+
+def _usage(manifest: "Manifest") -> str:
+    load = '"MODEL", module=MyNetwork()' if manifest.network.architecture == "custom" else '"MODEL"'
+    answer = "labels" if manifest.multilabel else "label"
+    return (
+        "`MODEL` is this folder, or `hf://owner/name` once it is on the hub.\n\n"
+        f'```python\nimport regraft\n\nmodel = regraft.load({load})\nprint(model.predict("photo.jpg").{answer})\n```'
+    )
+
+
+def _figures(manifest: "Manifest") -> str:
+    if not manifest.metrics:
+        return "This model has not been measured. Run `regraft evaluate` on labelled images."
+    header = ["Images", "Count", "Accuracy", "95% interval", "Balanced accuracy", "Macro F1", "AUC"]
+    rows, notes = [], []
+
+    def add(title: str, figures: Mapping[str, Any]) -> None:
+        rows.append(
+            [
+                title,
+                f"{figures['count']:,}",
+                percent(figures["accuracy"]),
+                " to ".join(map(percent, figures["interval"])),
+                percent(figures["balanced_accuracy"]),
+                decimal(figures["macro_f1"]),
+                decimal(figures["auc"]),
+                percent(figures["calibration_error"]),
+                *([decimal(figures["mean_average_precision"])] if manifest.multilabel else []),
+            ]
+        )
+
+    for split, figures in manifest.metrics.items():
+        name = _text(SPLIT_NAMES.get(split, split))
+        add(name, figures)
+        if figures.get("with_leaks"):
+            add(f"{name}, with copies of training images", figures["with_leaks"])
+        if figures.get("on_original_labels"):
+            add(f"{name}, before label corrections", figures["on_original_labels"])
+        if figures.get("chose_the_model"):
+            notes.append(f"The {name} images helped to choose the model, so their figures are a little high.")
+    header.append("Calibration error")
+    if manifest.multilabel:
+        header.append("Mean average precision")
+        notes.append("Accuracy is the share of images with every label right.")
+    return "\n\n".join([_table(header, rows), *notes])
+
+
+def _measured_classes(manifest: "Manifest") -> dict[str, Mapping[str, Any]]:
+    """Each class's figures on the most trustworthy split."""
+    headline = next(iter(manifest.metrics.values()), {})
+    return {figures["label"]: figures for figures in headline.get("per_class", ())}
+
+
+def _classes(manifest: "Manifest") -> str:
+    measured = _measured_classes(manifest)
+    rows = []
+    for position, label in enumerate(manifest.classes):
+        figures = measured.get(label, {})
+        rows.append(
+            [
+                _text(class_name(label, manifest.display_names)),
+                f"{figures.get('count', 0):,}",
+                percent(figures.get("precision")),
+                percent(figures.get("recall")),
+                *([decimal(manifest.thresholds[position])] if manifest.thresholds else []),
+            ]
+        )
+    header = ["Class", "Images measured", "Precision", "Recall"]
+    return _table([*header, "Threshold"] if manifest.thresholds else header, rows)
+
+
+def _limits(manifest: "Manifest") -> Iterable[str]:
+    view = manifest.preprocess.view
+    yield "The figures hold for pictures like the training images. Measure again for another camera or place."
+    yield (
+        "It knows only these classes. `unfamiliar` marks a picture that is unlike the training images, "
+        "but does not catch every one."
+    )
+    part = (
+        "the whole picture" if view.mode == "whole" and view.size == view.resize else "the picture's centre"
+    )
+    yield f"It sees {part} at {view.size} × {view.size} pixels, and nothing finer."
+    measured = _measured_classes(manifest)
+
+    def names(labels: Iterable[str]) -> str:
+        return listed([_text(class_name(label, manifest.display_names)) for label in labels], limit=10)
+
+    recalls = {label: figures["recall"] for label, figures in measured.items() if figures["count"]}
+    if weak := [label for label, recall in recalls.items() if recall < _WEAK_RECALL]:
+        yield f"It misses most images of {names(weak)}."
+    if few := [label for label, figures in measured.items() if figures["count"] < _FEW_IMAGES]:
+        yield f"Fewer than {_FEW_IMAGES} images lie behind the figures for {names(few)}."
+
+
+def _licence(manifest: "Manifest") -> str:
+    if manifest.licence:
+        weights = f"The pretrained weights of {_text(manifest.backbone)} are under {_text(manifest.licence)}."
+    else:
+        weights = f"No licence is recorded for {_text(manifest.backbone)}."
+    return f"{weights} The terms of the training images may also apply."
