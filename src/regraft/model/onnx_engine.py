@@ -1,0 +1,140 @@
+"""Runs an exported file in ONNX Runtime: pixels in, scores out. Importing this does not import torch."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from regraft.data.preprocess import View
+from regraft.errors import ModelError, SettingsError, import_extra
+from regraft.model.manifest import Manifest, damaged
+from regraft.model.scores import Scores
+from regraft.threads import READER_THREADS
+
+MANIFEST_KEY = "regraft"  # of the file's metadata
+ONE_IMAGE, BATCH = "image", "images"  # the input's name in each form of the file
+# The file's outputs in order, each with its field of `Scores`.
+OUTPUTS = {
+    "probabilities": "probabilities",
+    "unfamiliar": "unfamiliar",
+    "heatmap": "heatmaps",
+    "embedding": "embeddings",
+}
+LARGEST_FILE = 2**31 - 1  # what protobuf can hold
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else READER_THREADS
+_BATCH_PIXELS = {_CPU: 2 * 224**2, _CUDA: 64 * 224**2}
+
+
+class OnnxEngine:
+    def __init__(self, session: Any, view: View) -> None:
+        self._session = session
+        self._view = view
+        self.batched = session.get_inputs()[0].name == BATCH
+        provider = session.get_providers()[0]
+        self._most_in_batch = max(1, _BATCH_PIXELS[provider] // view.size**2)
+        # Runs side by side keep every core busy; one run alone borrows the session's idle threads.
+        self._lanes = _CORES if provider == _CPU else 1
+        self._pool = ThreadPoolExecutor(self._lanes)
+
+    def run(
+        self, pixels: Sequence[np.ndarray], *, heatmaps: bool = False, embeddings: bool = False
+    ) -> Scores:
+        """One or more uint8 inputs (S, S, 3), as `View.pixels` makes them."""
+        if not self.batched:
+            # The file resizes and crops what it is given. Inside this frame, both leave the pixels as they are.
+            margin = self._view.resize - self._view.size
+            frame = (margin // 2, margin - margin // 2)
+            pixels = [np.pad(square, (frame, frame, (0, 0))) for square in pixels] if margin else pixels
+        return self.feed(pixels, heatmaps=heatmaps, embeddings=embeddings)
+
+    def feed(
+        self, images: Sequence[np.ndarray], *, heatmaps: bool = False, embeddings: bool = False
+    ) -> Scores:
+        """Give the file these images untouched, as a program without regraft would."""
+        names = ["probabilities", "unfamiliar"] + ["heatmap"] * heatmaps + ["embedding"] * embeddings
+
+        def score(batch: Sequence[np.ndarray]) -> list[np.ndarray]:
+            if self.batched:
+                return self._session.run(names, {BATCH: np.stack(batch)})
+            return [value[None] for value in self._session.run(names, {ONE_IMAGE: batch[0]})]
+
+        step = min(self._most_in_batch, -(-len(images) // self._lanes)) if self.batched else 1
+        parts = self._pool.map(score, (images[start : start + step] for start in range(0, len(images), step)))
+        columns = map(np.concatenate, zip(*parts, strict=True))
+        return Scores(**{OUTPUTS[name]: column for name, column in zip(names, columns, strict=True)})
+
+
+def open_onnx(path: Path, device: str | None = None) -> tuple[Manifest, OnnxEngine]:
+    if not path.is_file():
+        raise ModelError(f"{path}: no such model. Give the file that `regraft export` wrote with -o.")
+    session = _open_session(path, device)
+    described = session.get_modelmeta().custom_metadata_map.get(MANIFEST_KEY)
+    if described is None:
+        raise ModelError(
+            f"{path}: regraft did not export this, so its classes and preprocessing are unknown. "
+            "Give a file that `regraft export` wrote."
+        )
+    manifest = Manifest.from_json(described, path)
+    inputs, outputs = [value.name for value in session.get_inputs()], session.get_outputs()
+    if inputs not in ([ONE_IMAGE], [BATCH]) or [value.name for value in outputs] != list(OUTPUTS):
+        raise damaged(path, "its inputs and outputs are not those of an export")
+    if outputs[0].shape[-1:] != [len(manifest.classes)]:
+        raise damaged(path, f"it names {len(manifest.classes)} classes for outputs {outputs[0].shape}")
+    return manifest, OnnxEngine(session, manifest.preprocess.view)
+
+
+def import_runtime() -> ModuleType:
+    """ONNX Runtime, told not to report its use to its makers."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    runtime = import_extra("onnxruntime", "onnx")
+    runtime.disable_telemetry_events()  # Windows ignores the variable
+    return runtime
+
+
+def _open_session(path: Path, device: str | None) -> Any:
+    runtime = import_runtime()
+    providers = _providers(device, runtime.get_available_providers())
+    if path.stat().st_size > LARGEST_FILE:
+        raise damaged(path, "it is over the 2 GiB that an ONNX file can hold")
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4  # failures come as exceptions
+    options.intra_op_num_threads = _CORES
+    # Threads that spin while idle take the cores from the other lanes and from decoding.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # A stranger's model may name other files as its weights. Nothing lies under a plain file, so none is found.
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", os.path.realpath(runtime.__file__)
+    )
+    content = path.read_bytes()
+    try:
+        return runtime.InferenceSession(content, options, providers, enable_fallback=False)
+    except Exception as cause:  # its errors share no other base class
+        if "external data" in str(cause).lower():
+            raise ModelError(
+                f"{path}: it refers to other files, which an export never does, so it is not run. "
+                "Give a file that `regraft export` wrote."
+            ) from cause
+        raise ModelError(
+            f"{path}: ONNX Runtime cannot open it ({' '.join(str(cause).split())[:300]}). "
+            "Copy it again, or export it again."
+        ) from cause
+
+
+def _providers(device: str | None, available: list[str]) -> list[Any]:
+    if device in (None, "auto"):
+        return [provider for provider in (_CUDA, _CPU) if provider in available]
+    if device == "cpu":
+        return [_CPU]
+    kind, _, index = str(device).partition(":")
+    if kind == "cuda" and _CUDA in available and (index or "0").isdecimal():
+        return [(_CUDA, {"device_id": int(index or 0)}), _CPU]
+    raise SettingsError(
+        f"device {device!r} cannot run an ONNX file here. Leave it out or, for cuda, "
+        "install onnxruntime-gpu in place of onnxruntime."
+    )
