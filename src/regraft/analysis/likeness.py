@@ -20,11 +20,12 @@ _SMALLEST_SIDE = 12  # pixels; below this, JPEG changes a picture more than diff
 _JPEG_NOISE = 5.0  # in each of a picture's coarse frequencies
 _SIGNATURE_NOISE = 0.3
 _RESIZE_ERROR, _DECODE_ERROR = 0.6, 0.25  # the share of a picture's finest detail that goes astray
+_DRAFTED_FROM, _DRAFT_SIZE = 1200, np.array([[600, 600]])  # pixels; no draft is smaller
 _SURVIVING_DETAIL = 0.3  # the frequency, of the finest possible, where JPEG starts to discard
 _OVERALL_LIMIT, _LOCAL_LIMIT = 1.7, 6.5  # in multiples of the expected damage
-_FAINTEST_GRAIN = 0.001  # a variance
+_FAINTEST_GRAIN, _RESIZED_GRAIN = 0.001, 500.0  # variances; the second for a picture of one pixel
 _LEVEL_SHIFT = 2.0  # of the mean brightness or colour
-_SHARED_DETAIL = 6.0  # standard deviations past what unrelated pictures share
+_SHARED_DETAIL = 5.5  # standard deviations past what unrelated pictures share
 
 
 def sketch(signatures: np.ndarray) -> np.ndarray:
@@ -80,7 +81,10 @@ def _damage_explains_difference(
     kept = _fade(fineness / _SURVIVING_DETAIL)
     noise = np.hypot(_JPEG_NOISE * SIDE / np.sqrt(smaller.prod(axis=1, dtype=float)), _SIGNATURE_NOISE)
     error = np.where((size_a == size_b).all(axis=1), _DECODE_ERROR, _RESIZE_ERROR)
-    expected = np.hypot(noise * _rms(kept), error * _rms(kept * fineness * _spectrum(first + second) / 2))
+    # A large JPEG is decoded at a fraction of its size, rounded up, which stretches it by up to a pixel.
+    drafted = np.maximum(size_a, size_b).min(axis=1) >= _DRAFTED_FROM
+    astray = np.maximum(error[:, None, None] * fineness, drafted[:, None, None] * _fineness(_DRAFT_SIZE))
+    expected = np.hypot(noise * _rms(kept), _rms(kept * astray * _spectrum(first + second) / 2))
     residue = _DCT.T @ (kept * _spectrum(change)) @ _DCT
     return (
         ~evenly
@@ -94,7 +98,7 @@ def _share_detail(a: np.ndarray, b: np.ndarray, size_a: np.ndarray, size_b: np.n
     votes = (_spectrum(brightness_of(a)) * _spectrum(brightness_of(b))).reshape(len(a), -1)[:, 1:]
     # Capped, so that a shared gradient, which is a few strong frequencies, proves nothing.
     cap = np.sort(np.abs(votes), axis=1)[:, -(SIDE**2) // 14, None]
-    weights = _fade(_fineness(np.minimum(size_a, size_b)) / (2 * _SURVIVING_DETAIL))
+    weights = _fade(_fineness(np.minimum(size_a, size_b)))
     votes = np.clip(votes, -cap, cap) * weights.reshape(len(a), -1)[:, 1:]
     return votes.sum(axis=1) > _SHARED_DETAIL * np.sqrt(np.square(votes).sum(axis=1) + 1e-4)
 
@@ -110,12 +114,13 @@ def _no_grain_of_their_own(
         (_pool(product) * quiet).mean(axis=1) for product in (first * first, second * second, first * second)
     )
     weaker, stronger = np.minimum(own_a, own_b), np.maximum(own_a, own_b)
-    both_grainy = (weaker > _FAINTEST_GRAIN) & (weaker > 0.4 * stronger)
+    # Resizing moves JPEG's blocks, which gives a copy some grain of its own: the fewer pixels, the more.
+    pixels = np.minimum(size_a, size_b).prod(axis=1, dtype=float)
+    faintest = _FAINTEST_GRAIN + np.where((size_a == size_b).all(axis=1), 0, _RESIZED_GRAIN / pixels)
+    both_grainy = (weaker > faintest) & (weaker > 0.4 * stronger)
     unrelated = shared < 0.35 * np.sqrt(own_a * own_b)
-    # Where grain is all there is, shared detail settles it. Resizing a tiny picture remakes its grain.
-    has_subject = energy.mean(axis=1) > 25 * (own_a + own_b)
-    comparable = (size_a == size_b).all(axis=1) | (np.minimum(size_a, size_b).min(axis=1) >= 2 * SIDE)
-    return ~(both_grainy & unrelated & has_subject & comparable)
+    has_subject = energy.mean(axis=1) > 20 * (own_a + own_b)  # if grain is all, shared detail has settled it
+    return ~(both_grainy & unrelated & has_subject)
 
 
 def _grain(signatures: np.ndarray) -> np.ndarray:

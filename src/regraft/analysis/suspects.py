@@ -1,6 +1,7 @@
 """Labels that the rest of the data contradicts."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -35,7 +36,8 @@ def find_suspects(
     if multilabel:
         # Left out, the only image with a label has nothing to vouch for it.
         judged = targets.sum(axis=0) > 1
-        confidence = np.concatenate([_strongest_objection(*block, thresholds, judged) for block in blocks])
+        cuts = None if thresholds is None else np.asarray(thresholds)
+        confidence = np.concatenate([_strongest_objection(*block, cuts, judged) for block in blocks])
         doubt, listed, likely = confidence, confidence > 0, confidence >= _LIKELY * (1 - confidence)
     else:
         rival = np.concatenate([_best_other_class(*block) for block in blocks])
@@ -50,8 +52,8 @@ def find_suspects(
     def suggestion(position: int) -> tuple[str, ...]:
         if not multilabel:
             return (classes[rival[position]],)
-        decided = decide_like(probabilities[position], targets, thresholds)
-        return tuple(classes[label] for label in np.flatnonzero(np.where(judged, decided, targets[position])))
+        decided = decide_like(probabilities[position], targets, cuts)
+        return tuple(compress(classes, np.where(judged, decided, targets[position]).tolist()))
 
     ranking = np.lexsort((-doubt, ~likely))
     longest = max(_ALWAYS_ROOM_FOR, int(_LONGEST_SHARE * len(targets)))
