@@ -28,10 +28,7 @@ def run_advice(content: RunContent, *, strong: bool) -> tuple[str, ...]:
 
 def audit_advice(content: AuditContent) -> tuple[str, ...]:
     findings = content.findings
-    steps = [
-        f"{shortcut.text} Make the classes alike in this, or the model may learn it instead of the subject."
-        for shortcut in findings.shortcuts[:1]
-    ]
+    steps = [shortcut.text for shortcut in findings.shortcuts[:1]]
     doubts = []
     if likely := sum(suspect.likely for suspect in findings.suspects):
         doubts.append(counted(likely, "label that looks wrong", "labels that look wrong"))
@@ -39,7 +36,7 @@ def audit_advice(content: AuditContent) -> tuple[str, ...]:
         doubts.append(f"{counted(conflicts, 'picture')} whose copies have different labels")
     if doubts:
         steps.append(
-            f"Review {listed(doubts)} in the report, save corrections.csv, "
+            f"In the report, review {listed(doubts)}. Save corrections.csv, "
             "and train with --corrections corrections.csv."
         )
     if leaks := sum(group.crosses_splits for group in findings.copies):
@@ -48,9 +45,7 @@ def audit_advice(content: AuditContent) -> tuple[str, ...]:
             "in more than one, which flatters any score that counts them."
         )
     if skipped := len(content.table.skipped):
-        steps.append(
-            f"Check the {counted(skipped, 'file')} that could not be used; the report gives reasons."
-        )
+        steps.append(f"Check {counted(skipped, 'file')} that could not be used; the report gives reasons.")
     return tuple(steps)
 
 
@@ -75,7 +70,7 @@ def _training(content: RunContent, strong: bool) -> Iterator[str]:
     if len(losses) >= 3 and losses[-1] < 0.9 * min(losses[:-1]) and not strong:
         yield "Train for more --epochs: the validation loss was still falling at the end."
     elif len(losses) >= 3 and losses[-1] > 1.25 * min(losses):
-        yield "Add images rather than epochs: the validation loss rose towards the end, a sign of overfitting."
+        yield "Add images rather than epochs: the validation loss rose at the end, a sign of overfitting."
     if not strong and content.recipe.get("effort") != "best":
         yield "Try --effort best, which spends more time for a few more points."
 

@@ -130,21 +130,21 @@ def lr_search_charts(search: Sequence[tuple[float, float]]) -> list[Chart]:
 def roc_chart(scores: np.ndarray, positive: np.ndarray, name: str) -> Chart:
     return Chart(
         title="ROC",
-        caption=f"Finding “{name}” at every threshold. The top left corner is perfect.",
+        caption="Images found against false alarms, at every threshold. Top left is perfect.",
         x_label="False positive rate",
         y_label="True positive rate",
-        lines=[Line("Model", "test", *roc_points(scores, positive)), _diagonal("Chance")],
+        lines=[Line(name, "test", *roc_points(scores, positive)), _diagonal("Chance")],
     )
 
 
 def precision_recall_chart(scores: np.ndarray, positive: np.ndarray, name: str) -> Chart:
     return Chart(
         title="Precision and recall",
-        caption=f"Finding “{name}” at every threshold. The top right corner is perfect.",
+        caption="What finding more of the class costs in precision. Top right is perfect.",
         x_label="Recall",
         y_label="Precision",
         lines=[
-            Line("Model", "test", *precision_recall_points(scores, positive)),
+            Line(name, "test", *precision_recall_points(scores, positive)),
             Line("Chance", "guide", np.array([0, 1]), np.full(2, positive.mean())),
         ],
     )
@@ -169,13 +169,15 @@ def abstention_chart(probabilities: np.ndarray, targets: np.ndarray) -> Chart:
     answered, right = np.cumsum([counts[::-1], (accuracy * counts)[::-1]], axis=1)[:, ::-1]
     return Chart(
         title="Abstaining when unsure",
-        caption="What happens if answers below a confidence are withheld, as predict --threshold does.",
+        caption="What you gain and give up by withholding answers below a confidence threshold.",
         x_label="Threshold",
         y_label="Share of images",
         lines=[
             Line("Right, of those answered", "test", floors, right / answered),
             Line("Answered", "val", floors, answered / counts.sum()),
         ],
+        x_scale="percent",
+        y_scale="percent",
     )
 
 

@@ -8,10 +8,22 @@ import numpy as np
 from PIL import Image
 
 from regraft.analysis.results import Findings, Metrics
-from regraft.data.table import ImageTable
+from regraft.data.table import ImageTable, Sample
 
 # A row of the table -> its picture, upright RGB, at least thumbnail-sized. Raises ImageError if it has gone.
 Pictures = Callable[[int], Image.Image]
+# An image as the user's data has it, and its corrected labels: None if it was removed.
+Correction = tuple[Sample, tuple[str, ...] | None]
+
+
+def corrections_between(before: ImageTable, after: ImageTable) -> list[Correction]:
+    """What `apply_corrections` did, from the table that it was given and the one that it returned."""
+    labels = {sample.name: sample.labels for sample in after.samples}
+    return [
+        (sample, labels.get(sample.name))
+        for sample in before.samples
+        if labels.get(sample.name) != sample.labels
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +50,8 @@ class AuditContent:
     table: ImageTable
     findings: Findings
     pictures: Pictures
+    # Those already applied to the table, from `corrections_between`. The page saves them with the new ones.
+    corrections: Sequence[Correction] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,6 +29,7 @@ def environment() -> Environment:
         thousands="{:,}".format,
         flags=_flags_as_code,
         setting=_setting,
+        path=_breakable_path,
     )
     return templates
 
@@ -39,7 +40,11 @@ def render(templates: Environment, name: str, /, **values: Any) -> str:
 
 
 def _flags_as_code(text: str) -> Markup:
-    return Markup(_COMMAND.sub(r"<code>\1</code>", escape(text)))
+    return Markup(_COMMAND.sub(r"<code>\1</code>", str(escape(text))))
+
+
+def _breakable_path(path: str) -> Markup:
+    return Markup("/<wbr>").join(path.split("/"))
 
 
 def _setting(value: Any) -> str:

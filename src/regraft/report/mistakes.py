@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from regraft.analysis.metrics import Thresholds, confusion, decide, decide_like, is_right
+from regraft.analysis.results import ClassMetrics, Metrics
 
 MOST_CLASSES = 12
-MOST_MIXUPS = 12
+MOST_MIXUPS = 10
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,14 @@ class Confusion:
 @dataclass(frozen=True)
 class Mistake:
     row: int
+    labels: tuple[str, ...]
     answer: tuple[str, ...]
     confidence: float  # in the wrong answer; multi-label: in the worst of the wrong ones
+
+
+def weakest_first(metrics: Metrics) -> list[ClassMetrics]:
+    """By F1. Classes without images to score go last."""
+    return sorted(metrics.per_class, key=lambda row: (not row.count, row.f1 or 0))
 
 
 def most_confused(
@@ -78,10 +85,13 @@ def worst_mistakes(
     else:
         missed = (predicted != targets)[wrong]
         confidence = np.abs(probabilities[wrong] - targets[wrong]).max(axis=1, where=missed, initial=0)
-    mistakes = []
-    for rank in np.argsort(-confidence, kind="stable")[:limit]:
-        answer = predicted[wrong[rank]]
-        positions = np.flatnonzero(answer) if targets.ndim == 2 else [answer]
-        labels = tuple(classes[position] for position in positions)
-        mistakes.append(Mistake(int(rows[wrong[rank]]), labels, float(confidence[rank])))
-    return mistakes
+
+    def named(target: np.ndarray) -> tuple[str, ...]:
+        positions = np.flatnonzero(target).tolist() if target.ndim else [int(target)]
+        return tuple(classes[position] for position in positions)
+
+    ranks = np.argsort(-confidence, kind="stable")[:limit]
+    return [
+        Mistake(int(rows[at]), named(targets[at]), named(predicted[at]), float(sure))
+        for at, sure in zip(wrong[ranks], confidence[ranks], strict=True)
+    ]

@@ -13,14 +13,15 @@ import numpy as np
 from markupsafe import Markup
 from PIL import Image
 
+from regraft.analysis.results import Metrics
 from regraft.data.table import ImageTable
 from regraft.files import atomic_file
 from regraft.report import charts
 from regraft.report.content import AuditContent, RunContent
 from regraft.report.counts import count_classes
 from regraft.report.markup import environment, render
-from regraft.report.mistakes import most_confused, worst_mistakes
-from regraft.report.review import review
+from regraft.report.mistakes import most_confused, weakest_first, worst_mistakes
+from regraft.report.review import cell, earlier_rows, labels_cell, review
 from regraft.report.thumbnails import data_url, thumbnails
 from regraft.report.verdict import audit_verdict, commonest_answer, verdict
 from regraft.report.wording import SPLIT_NAMES, class_name, class_names
@@ -68,17 +69,26 @@ def _scores(content: RunContent) -> dict[str, Any]:
     return {
         "scored": scored,
         "baseline": commonest_answer(content.audit, scored)[1],
-        "score_charts": _score_charts(table, probabilities, targets),
-        "per_class": sorted(scored.metrics.per_class, key=lambda row: (not row.count, row.f1 or 0)),
+        "score_charts": _score_charts(table, probabilities, targets, scored.metrics),
+        "per_class": weakest_first(scored.metrics),
         "thresholds": thresholds,
         "confusion": None if table.multilabel else most_confused(probabilities, targets, table.classes),
         "mistakes": mistakes,
     }
 
 
-def _score_charts(table: ImageTable, probabilities: np.ndarray, targets: np.ndarray) -> list[charts.Chart]:
+def _score_charts(
+    table: ImageTable, probabilities: np.ndarray, targets: np.ndarray, metrics: Metrics
+) -> list[charts.Chart]:
     shown = [charts.calibration_chart(probabilities, targets)]
     if table.multilabel:
+        weakest = weakest_first(metrics)[0]
+        position = table.classes.index(weakest.label)
+        name = f"{class_name(weakest.label, table.display_names)}, the weakest label"
+        if weakest.count:
+            shown.append(
+                charts.precision_recall_chart(probabilities[:, position], targets[:, position], name)
+            )
         return shown
     shown.append(charts.abstention_chart(probabilities, targets))
     if len(table.classes) == 2 and 0 < targets.mean() < 1:
@@ -110,7 +120,10 @@ def _write(audit: AuditContent, path: Path, kind: str, pictured: Iterable[int] =
     templates.filters.update(
         class_name=partial(class_name, display_names=table.display_names),
         class_names=partial(class_names, display_names=table.display_names),
-        images=lambda rows: [(table.samples[row].name, table.samples[row].labels) for row in rows],
+        images=lambda rows: [
+            (cell(table.samples[row].name), labels_cell(table.samples[row].labels)) for row in rows
+        ],
+        labels_cell=labels_cell,
     )
     script = _asset("lists.js") + _asset("corrections.js")
     # Decisions kept in the browser belong to these very cards, on these very images.
@@ -126,8 +139,9 @@ def _write(audit: AuditContent, path: Path, kind: str, pictured: Iterable[int] =
         table=table,
         findings=audit.findings,
         review=cards,
+        earlier=earlier_rows(audit),
         review_key=f"regraft-{_digest(repr(identity))}",
-        class_choices=[(label, class_name(label, table.display_names)) for label in table.classes],
+        class_choices=[(cell(label), class_name(label, table.display_names)) for label in table.classes],
         class_counts=count_classes(table),
         split_counts=table.counts(),
         split_names=SPLIT_NAMES,

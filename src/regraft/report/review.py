@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from regraft.analysis.results import Copies, Suspect
+from regraft.data.sheets import LABEL_SEPARATOR, escape
 from regraft.report.content import AuditContent
 
 MOST_SUSPECTS = 150
 LEAST_SUSPECTS = 12  # if fewer labels are probably wrong, those only worth a look fill the gap
 MOST_CONFLICTS = 36
 MOST_OUTLIERS = 12
-MOST_PICTURED_COPIES = 6
+MOST_PICTURED_COPIES = 4
 MOST_ROWS_A_CARD = 50
 MOST_PICTURES_A_CARD = 2
 
@@ -82,6 +83,28 @@ def review(content: AuditContent) -> Review:
         likely_left_out=likely_left_out,
         outliers_left_out=sum(row not in taken for row in findings.outliers),
     )
+
+
+def cell(text: str) -> str:
+    """Text as corrections.csv holds it, so that the page's script only has to quote it."""
+    return escape(text).encode(errors="backslashreplace").decode()
+
+
+def labels_cell(labels: Labels) -> str:
+    return cell(LABEL_SEPARATOR.join(labels))
+
+
+def earlier_rows(content: AuditContent) -> list[tuple[str, str, str, str]]:
+    """The corrections already applied, as rows of corrections.csv."""
+    return [
+        (
+            cell(sample.name),
+            labels_cell(sample.labels),
+            labels_cell(labels or ()),
+            "remove" if labels is None else "relabel",
+        )
+        for sample, labels in content.corrections
+    ]
 
 
 def _examples(content: AuditContent, groups: Sequence[Copies]) -> list[Card]:

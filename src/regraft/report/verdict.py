@@ -66,6 +66,7 @@ def audit_verdict(content: AuditContent) -> Verdict:
         tone="caution" if serious else "good",
         title="This data needs attention" if serious else "Nothing serious found",
         headline=f"The audit checked {size} for copies, leaks, wrong labels, outliers and shortcuts.",
+        details=tuple(_audit_details(content)),
         advice=audit_advice(content),
     )
 
@@ -75,6 +76,26 @@ def commonest_answer(content: AuditContent, scored: Scored) -> tuple[tuple[str, 
     counts = Counter(frozenset(content.table.samples[row].labels) for row in scored.rows[scored.counted])
     labels, count = counts.most_common(1)[0]
     return tuple(sorted(labels)), count / counts.total()
+
+
+def _audit_details(content: AuditContent) -> Iterator[str]:
+    findings, samples = content.findings, content.table.samples
+    if repeats := sum(len(group.rows) - 1 for group in findings.copies):
+        yield f"{counted(repeats, 'image repeats', 'images repeat')} a picture that is already there."
+    leaked = Counter(
+        samples[row].split
+        for group in findings.copies
+        if any(samples[row].split == "train" for row in group.rows)
+        for row in group.rows
+    )
+    for split, total in content.table.counts().items():
+        if split != "train" and leaked[split]:
+            yield (
+                f"{percent(leaked[split] / total)} of the {SPLIT_NAMES[split]} images "
+                f"({leaked[split]:,} of {total:,}) have a copy among the training images."
+            )
+    if likely := sum(suspect.likely for suspect in findings.suspects):
+        yield f"{counted(likely, 'label is', 'labels are')} probably wrong."
 
 
 def _is_strong(metrics: Metrics) -> bool:
@@ -90,10 +111,10 @@ def _rating(content: RunContent, scored: Scored) -> tuple[Tone, str]:
     if metrics.count < FEWEST_TO_JUDGE:
         return "caution", "Too few images to judge"
     present = sum(row.count > 0 for row in metrics.per_class)
-    if present == 1:
+    if present == 1 and not content.audit.table.multilabel:
         return "caution", "Tested on one class only"
     _, baseline = commonest_answer(content.audit, scored)
-    chance = 0.5 if content.audit.table.multilabel else 1 / max(present, 1)
+    chance = 0.5 if content.audit.table.multilabel else 1 / present
     # Where one class dominates, accuracy cannot beat guessing by much, however good the model is.
     balanced_gain = (metrics.balanced_accuracy - chance) / (1 - chance)
     if metrics.interval[0] <= baseline and balanced_gain < 0.25:
@@ -101,7 +122,7 @@ def _rating(content: RunContent, scored: Scored) -> tuple[Tone, str]:
     if balanced_gain < 0.5:
         return "poor", "A weak model"
     if content.audit.findings.shortcuts:
-        return "caution", "Scores well, but may rely on a shortcut"
+        return "caution", "It may rely on a shortcut"
     if _is_strong(metrics):
         return ("good", "A strong model") if metrics.interval[0] >= 0.85 else ("good", "A promising model")
     return "caution", "A useful model, with room to improve"

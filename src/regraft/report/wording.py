@@ -20,7 +20,9 @@ def percent(share: float | None, digits: int = 1) -> str:
 
 
 def decimal(value: float | None) -> str:
-    return "–" if value is None else f"{value:.3f}"
+    if value is None:
+        return "–"
+    return f"{min(value, 0.999) if value < 1 else value:.3f}"
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:

@@ -1,7 +1,9 @@
 // Collects the reader's decisions on the audit's cards, and saves them as corrections.csv.
+// Paths and labels arrive already escaped for a spreadsheet.
 
 const audit = document.getElementById("audit");
 const classes = JSON.parse(audit.dataset.classes); // [label, name] pairs
+const earlier = JSON.parse(audit.dataset.earlier); // rows of the corrections already applied
 const cards = [...audit.querySelectorAll("[data-images]")];
 // For each card, "button:N" or "class:N". Positions alone are stored: no name from the data outlives the page.
 const decisions = remembered();
@@ -28,23 +30,28 @@ function decide(index, decision) {
 
 function choiceOf(index) {
   const [kind, position] = decisions[index].split(":");
-  if (kind === "class") return { action: "relabel", labels: [classes[position][0]] };
-  const { choice, labels } = cards[index].querySelectorAll("button")[position].dataset;
-  return { action: choice, labels: JSON.parse(labels ?? "[]") };
+  if (kind === "class") return { choice: "relabel", corrected: classes[position][0] };
+  const { choice, label } = cards[index].querySelectorAll("button")[position].dataset;
+  return { choice, corrected: label ? JSON.parse(label) : "" };
 }
 
 function corrections() {
-  const rows = [];
-  for (const index of Object.keys(decisions)) {
-    const { action, labels } = choiceOf(index);
-    for (const [path, current] of JSON.parse(cards[index].dataset.images)) {
-      const same = current.length === labels.length && current.every((label) => labels.includes(label));
-      if (action === "remove" || (action === "relabel" && !same)) {
-        rows.push([path, current.join("|"), labels.join("|"), action]);
-      }
-    }
+  return Object.keys(decisions).flatMap((index) => {
+    const { choice, corrected } = choiceOf(index);
+    return JSON.parse(cards[index].dataset.images)
+      .filter(([, current]) => choice === "remove" || (choice === "relabel" && current !== corrected))
+      .map(([path, current]) => [path, current, corrected, choice]);
+  });
+}
+
+function sheet() {
+  const rows = new Map(earlier.map((row) => [row[0], row]));
+  for (const [path, current, ...change] of corrections()) {
+    rows.set(path, [path, rows.get(path)?.[1] ?? current, ...change]);
   }
-  return rows;
+  const lines = [...rows.values()].map((row) => row.map((cell) => `"${cell.replaceAll('"', '""')}"`).join(","));
+  // Excel needs the byte-order mark to read UTF-8.
+  return ["\ufeffpath,label,corrected,action", ...lines, ""].join("\r\n");
 }
 
 // A thousand classes on each of hundreds of cards would slow the page, so a menu is filled when first needed.
@@ -72,11 +79,6 @@ function showTally() {
   document.getElementById("save").disabled = !rows.length;
 }
 
-// The apostrophe keeps a spreadsheet from running a name as a formula. regraft takes it off again.
-function cell(text) {
-  return `"${text.replace(/^[=+\-@\t\r']/, "'$&").replaceAll('"', '""')}"`;
-}
-
 cards.forEach((card, index) => {
   card.querySelectorAll("button").forEach((button, position) => {
     button.onclick = () => decide(index, `button:${position}`);
@@ -90,9 +92,13 @@ cards.forEach((card, index) => {
 });
 showTally();
 
+document.getElementById("accept-likely")?.addEventListener("click", () => {
+  cards.forEach((card, index) => {
+    if (card.querySelector(".badge.caution") && !decisions[index]) decide(index, "button:0");
+  });
+});
+
 document.getElementById("save").onclick = () => {
-  const lines = ["path,label,corrected,action", ...corrections().map((row) => row.map(cell).join(","))];
-  // Excel needs the byte-order mark to read UTF-8.
-  const file = new Blob(["\ufeff", lines.join("\r\n"), "\r\n"], { type: "text/csv" });
+  const file = new Blob([sheet()], { type: "text/csv" });
   Object.assign(document.createElement("a"), { href: URL.createObjectURL(file), download: "corrections.csv" }).click();
 };

@@ -1,13 +1,17 @@
 // Long lists start folded, and class tables sort by any column.
 
+// A phone fits a third as many cards in a row.
+const narrow = matchMedia("(max-width: 600px)").matches;
+const foldedLength = (list) => Number(list.dataset.fold) / (narrow && list.matches(".cards") ? 3 : 1);
+
 function fold(list) {
-  const limit = list.classList.contains("open") ? Infinity : Number(list.dataset.fold);
+  const limit = list.classList.contains("open") ? Infinity : foldedLength(list);
   [...list.children].forEach((item, index) => (item.hidden = index >= limit));
 }
 
 for (const list of document.querySelectorAll("[data-fold]")) {
-  if (list.children.length <= Number(list.dataset.fold)) continue;
-  const button = Object.assign(document.createElement("button"), { type: "button", className: "unfold" });
+  if (list.children.length <= foldedLength(list)) continue;
+  const button = Object.assign(document.createElement("button"), { type: "button", className: "action unfold" });
   const closed = `Show all ${list.children.length.toLocaleString("en")}`;
   button.textContent = closed;
   button.onclick = () => {

@@ -1,0 +1,93 @@
+"""What all plots share: a look, names that stay text in any script, and saving. Nothing here uses pyplot."""
+
+import io
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import matplotlib
+from matplotlib import font_manager
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+from regraft.errors import SettingsError
+from regraft.files import atomic_file
+from regraft.terminal import printable
+
+FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+COLOURS = {"train": "#3572b8", "val": "#cf7a13", "test": "#1b8a70", "guide": "#8a938f", "wrong": "#b3362b"}
+# Fonts with Chinese, Japanese and Korean glyphs on Linux, macOS and Windows.
+CJK_FAMILIES = (
+    "Noto Sans CJK SC",
+    "Noto Sans CJK JP",
+    "Noto Sans SC",
+    "Source Han Sans SC",
+    "WenQuanYi Zen Hei",
+    "WenQuanYi Micro Hei",
+    "Droid Sans Fallback",
+    "PingFang SC",
+    "Hiragino Sans GB",
+    "Arial Unicode MS",
+    "Microsoft YaHei",
+    "SimHei",
+    "Yu Gothic",
+    "Malgun Gothic",
+)
+
+
+class Plot(Figure):
+    """A figure that a notebook can display although pyplot has never heard of it."""
+
+    def _repr_png_(self) -> bytes:
+        encoded = io.BytesIO()
+        self.savefig(encoded, format="png")
+        return encoded.getvalue()
+
+
+def new_figure(width: float, height: float) -> Figure:
+    return Plot(figsize=(width, height), layout="constrained")
+
+
+def tidy(axes: Axes, title: str = "") -> None:
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0, labelsize=9)
+    axes.set_axisbelow(True)
+    axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
+
+
+def shortened(text: str, limit: int = 28) -> str:
+    """Cut in the middle, since names tend to differ at their ends."""
+    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[limit // 2 + 1 - limit :]}"
+
+
+def finished(figure: Figure) -> Figure:
+    """Make every text literal, so that `$x$` is not mathematics, and give it fonts for its characters."""
+    for text in figure.findobj(Text):
+        text.set(text=printable(text.get_text()), parse_math=False, usetex=False)
+        if any(character >= "\u2e80" for character in text.get_text()):
+            text.set_fontfamily([*text.get_fontfamily(), *_cjk_families()])
+    return figure
+
+
+def save(figure: Figure, path: str | Path) -> None:
+    """Write the figure, whole or not at all, in the format that the suffix names."""
+    path = Path(path)
+    if path.suffix.lower() not in FORMATS:
+        raise SettingsError(
+            f"{path}: a plot cannot be saved in this format. End the name in .png, .svg or .pdf."
+        )
+    # Text left as text in an SVG file is drawn by the viewer, with fonts that this machine may lack.
+    with atomic_file(path) as scratch, matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(scratch, dpi=130)
+
+
+@cache
+def _cjk_families() -> list[str]:
+    manager = font_manager.fontManager
+    # matplotlib lists the fonts once, when first run, and so misses one that was installed to fix a plot.
+    for file in set(font_manager.findSystemFonts()) - {font.fname for font in manager.ttflist}:
+        with suppress(OSError, RuntimeError):  # a font that it cannot read
+            manager.addfont(file)
+    installed = set(manager.get_font_names())
+    return [family for family in CJK_FAMILIES if family in installed]

@@ -1,0 +1,207 @@
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from browser import PHONE, scrolls_sideways, visit
+from PIL import Image
+
+from regraft.analysis.results import Copies, Findings, Shortcut, Suspect
+from regraft.data.table import Skipped
+from regraft.errors import ImageError
+from regraft.report.page import write_audit, write_report
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    def show(content, write=write_report, **options):
+        write(content, tmp_path / "report.html")
+        return visit(browser, (tmp_path / "report.html").as_uri(), **options)
+
+    return show
+
+
+def cells(page, rows):
+    script = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
+    return page.locator(rows).evaluate_all(script)
+
+
+def test_two_class_run_shows_everything(show, make_run, history):
+    pixels = np.zeros((3, 32, 32, 3), np.uint8)
+    content = make_run(
+        {"cat": 30, "dog": 20},
+        {"cat": 3, "dog": 1},
+        leaked=10,
+        history=history,
+        kept_epoch=4,
+        lr_search=[(1e-6, 1.0), (1e-3, 0.5), (1.0, float("nan"))],
+        inputs=pixels,
+        augmented=pixels,
+        decisions=["Mirroring keeps the label."],
+        recipe={"lr": 1e-4, "flip": True},
+        command="regraft train data -o birds",
+    )
+    with show(content) as page:
+        assert "36 of 40 test images (90.0%)" in page.inner_text("#verdict")
+        assert page.inner_text("#verdict code") == "--effort best"
+        assert page.locator(".chart figcaption b").all_inner_texts() == [
+            *("Calibration", "Abstaining when unsure", "ROC", "Precision and recall"),
+            *("Loss", "Accuracy", "AUC", "Learning rate", "Learning-rate search"),
+        ]
+        assert [row[:3] for row in cells(page, "#splits tbody tr")] == [
+            ["Test", "40", "90.0%"],
+            ["Test, with leaks", "50", "92.0%"],
+        ]
+        assert cells(page, ".matrix tr")[1:] == [["cat", "27", "3"], ["dog", "1", "9"]]
+        assert cells(page, "#classes tbody tr")[0][:4] == ["dog", "10", "90.0%", "75.0%"]
+        assert cells(page, "#counts tbody tr") == [["dog", "40", "20", "20"], ["cat", "60", "30", "30"]]
+        assert page.locator("#mistakes .card img").count() == 4
+        assert page.locator("#inputs img").count() == page.locator("#augmented img").count() == 3
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        assert page.inner_text("#command") == content.command
+        assert "Mirroring keeps the label." in page.inner_text("#training")
+
+
+def test_chart_puts_a_value_where_its_axes_say(show, make_run):
+    with show(make_run({"cat": 20, "dog": 20}, {"cat": 10})) as page:
+        chart = page.locator(".chart").first
+        frame = chart.locator("> svg").evaluate("svg => svg.getBoundingClientRect().toJSON()")
+        dot = chart.locator("circle").bounding_box()
+    assert (dot["x"] + dot["width"] / 2 - frame["x"]) / frame["width"] == pytest.approx(0.95, abs=0.01)
+    assert (frame["bottom"] - dot["y"] - dot["height"] / 2) / frame["height"] == pytest.approx(0.75, abs=0.01)
+
+
+@pytest.mark.parametrize("kind", ["report", "audit"])
+def test_names_stay_text_and_fit_a_phone(show, make_run, hostile_names, kind):
+    findings = Findings(
+        copies=(Copies(rows=(0, 30), identical=False, crosses_splits=True, conflicting_labels=True),),
+        suspects=(Suspect(row=21, suggested=(hostile_names[0],), confidence=0.9, likely=True),),
+        outliers=(15,),
+        shortcuts=(Shortcut(kind="size", accuracy=1, chance=0.5, text=hostile_names[0]),),
+    )
+    text = " ".join(hostile_names)
+    content = make_run(
+        dict.fromkeys(hostile_names, 2),
+        dict.fromkeys(hostile_names, 1),
+        findings=findings,
+        command=text,
+        decisions=[text],
+        recipe={"backbone": text},
+    )
+    table = replace(content.audit.table, origin=text, reading=(text,), skipped=[Skipped("\udcff.png", text)])
+    content = replace(content, name=text, audit=replace(content.audit, table=table))
+    subject = (content, write_report) if kind == "report" else (content.audit, write_audit)
+    with show(*subject, viewport=PHONE) as page:
+        for opener in page.locator(".unfold, summary").all():
+            opener.click()
+        assert [row[0] for row in cells(page, "#counts tbody tr")] == hostile_names
+        assert page.inner_text("h1") == text
+        assert page.locator("script").count() == 1
+        assert not scrolls_sideways(page)
+
+
+def test_dark_mode_reaches_the_charts(show, make_run):
+    def brightness(page, selector, style):
+        script = f"node => getComputedStyle(node).{style}.match(/\\d+/g).map(Number)"
+        return np.mean(page.locator(selector).first.evaluate(script))
+
+    with show(make_run({"cat": 5, "dog": 5})) as page:
+        assert brightness(page, ".chart", "backgroundColor") > brightness(page, ".chart text", "fill") + 100
+        page.emulate_media(color_scheme="dark")
+        assert brightness(page, ".chart", "backgroundColor") < brightness(page, ".chart text", "fill") - 100
+
+
+def test_many_classes_show_the_confused_ones_and_sort(show, make_run):
+    content = make_run({f"c{number}": 10 for number in range(100)}, {"c70": 6, "c20": 2})
+    with show(content, viewport=PHONE) as page:
+        assert cells(page, ".matrix tr")[:2] == [
+            ["", "c70", "c71", "c20", "c21", "any other"],
+            ["c70", "4", "6", "", "", ""],
+        ]
+        assert page.locator("#classes tbody tr:visible").count() == 10
+        page.locator("#classes th", has_text="Precision").click()
+        assert cells(page, "#classes tbody tr:visible")[0][0] == "c71"
+        page.click("#scores .unfold")
+        assert page.locator("#classes tbody tr:visible").count() == 100
+        assert not scrolls_sideways(page)
+
+
+def test_multilabel_run(show, multilabel_run):
+    with show(multilabel_run) as page:
+        assert page.locator("#mistakes dd").all_inner_texts() == [
+            "rust",
+            "rust, =spot",
+            "rust, =spot",
+            "rust",
+        ]
+        weakest = cells(page, "#classes tbody tr")[0]
+        assert (weakest[0], weakest[-1]) == ("=spot", "0.350")
+
+
+def test_untrained_model_without_scores(show, make_run):
+    with show(replace(make_run({"cat": 1, "dog": 1}), scored=[], trained=False)) as page:
+        assert page.inner_text("#verdict h2") == "Not trained"
+        assert page.locator("#scores, #mistakes").count() == 0
+
+
+@pytest.mark.parametrize("loss", [0.0, 0.7, float("nan"), float("inf")])
+def test_one_epoch_and_one_tested_class(show, make_run, loss):
+    history = [{"epoch": 1, "train_loss": loss, "train_accuracy": 1.0, "val_loss": None, "lr": 0.0}]
+    with show(make_run({"cat": 2, "dog": 0}, history=history, kept_epoch=1)) as page:
+        assert page.locator("#training circle").count() == 2 + np.isfinite(loss)
+
+
+def test_vanished_files_leave_a_note(show, make_run):
+    def pictures(row):
+        raise ImageError(str(row), "no such file")
+
+    with show(make_run({"cat": 2, "dog": 2}, {"cat": 1}, pictures=pictures)) as page:
+        assert page.inner_text("#mistakes .gone") == "This file can no longer be read"
+
+
+def test_large_run_stays_small_and_says_what_is_left_out(make_run, tmp_path):
+    decoded = Counter()
+    # Noise is the picture that compresses worst.
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (176, 176, 3), np.uint8))
+    findings = Findings(
+        copies=tuple(
+            Copies(
+                rows=(row, row + 6000), identical=False, crosses_splits=True, conflicting_labels=row % 2 == 0
+            )
+            for row in range(2000, 5000)
+        ),
+        suspects=tuple(
+            Suspect(row=row, suggested=("0",), confidence=0.9, likely=True) for row in range(1000)
+        ),
+        outliers=tuple(range(1000, 2000)),
+    )
+    sizes = {str(number): 5 for number in range(1200)}
+    content = make_run(
+        sizes,
+        dict.fromkeys(sizes, 2),
+        findings=findings,
+        pictures=lambda row: decoded.update([row]) or picture,
+    )
+    write_report(content, tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert len(page) < 7_000_000
+    assert max(decoded.values()) == 1
+    for missing in ("850 more suspect labels", "1,464 more conflicts", "2,500 more groups", "200 stronger"):
+        assert missing in page
+
+
+def test_failure_keeps_the_previous_page(make_run, tmp_path):
+    def pictures(row):
+        raise MemoryError
+
+    (tmp_path / "report.html").write_text("previous")
+    with pytest.raises(MemoryError):
+        write_report(make_run({"cat": 2, "dog": 2}, pictures=pictures), tmp_path / "report.html")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["previous"]
+
+
+def test_page_needs_no_heavy_library():
+    code = "import sys, regraft.report.page; print({'torch', 'matplotlib', 'pandas'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
