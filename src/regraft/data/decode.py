@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from regraft.data.pixels.arrays import channels_last, from_array, is_array
 from regraft.data.pixels.colour import to_srgb
@@ -128,7 +128,7 @@ def _is_unread_file(image: ImageFile.ImageFile) -> bool:
 def _private_copy(image: Image.Image) -> Image.Image:
     copy = image.copy()
     # The caller's own view of the EXIF block may have been edited, and is not copied.
-    copy.getexif()[0x0112] = orientation_of(image)
+    copy.getexif()[ExifTags.Base.Orientation] = orientation_of(image)
     return copy
 
 
@@ -172,6 +172,8 @@ def _reason(cause: Exception) -> str:
             return str(cause)
         case FileNotFoundError():
             return "no such file"
+        case UnidentifiedImageError():
+            return "its header is damaged or of an unsupported kind"
         case MemoryError():
             return "there is not enough memory to decode it"
         case OSError(strerror=str(problem)):

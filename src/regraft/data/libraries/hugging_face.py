@@ -5,6 +5,8 @@ import re
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from regraft.data.libraries.part import Item, Part, instance_of, name_labels
 from regraft.data.options import DataOptions
 from regraft.errors import DataError
@@ -63,8 +65,6 @@ def _image_at(stored: Any, row: int) -> Any:
             return value["bytes"] or value["path"]
         return stored.features[stored.column_names[0]].decode_example(value)  # inside an archive, say
     if isinstance(value, list):
-        import numpy as np
-
         return np.array(value)
     return value
 

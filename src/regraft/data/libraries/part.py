@@ -1,6 +1,5 @@
 """What is read from one dataset object, and how such parts become a table."""
 
-import re
 import sys
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -8,10 +7,9 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
+from regraft.data.layouts.words import natural_order, split_of
 from regraft.data.table import ImageTable, Sample, Source, Split
 from regraft.errors import DataError
-
-SPLIT_WORDS: dict[str, Split] = {"train": "train", "val": "val", "valid": "val", "test": "test"}
 
 Labels = tuple[str, ...] | None  # None where the dataset withholds them
 
@@ -46,7 +44,7 @@ def plain(value: Any) -> Any:
 def name_labels(
     targets: Sequence[Any], names: Sequence[str] | None, origin: str, *, lists_are_indices: bool = False
 ) -> list[Labels]:
-    """Targets as datasets give them (a name, a position, a list of either, a row of 0 and 1) -> class names."""
+    """Each target (a name, a position, a list of either, a row of 0 and 1) -> class names."""
     targets = [plain(target) for target in targets]
     if not lists_are_indices and _are_indicator_rows(targets):
         if names is not None and len(names) != len(targets[0]):
@@ -93,15 +91,15 @@ def join_parts(parts: Mapping[str, Part], origin: str) -> ImageTable:
     for key, part in parts.items():
         labelled = [item for item in part.items if item.labels is not None]
         unlabelled += len(part.items) - len(labelled)
-        split = _split_of(key, origin) if key and labelled else "train"
+        split = _split_named(key, origin) if key and labelled else "train"
         for source, name, labels, group in labelled:
             name = f"{key}/{name}" if key else name
             repeats += name in samples
             path = source if isinstance(source, str) else name
             samples[name] = Sample(source, name, path, labels or (), split, group)
-    classes = sorted({label for sample in samples.values() for label in sample.labels}, key=_natural)
+    classes = sorted({label for sample in samples.values() for label in sample.labels}, key=natural_order)
     if not classes:
-        raise DataError(f"{origin} has no labelled image. Give a dataset of images with their labels.")
+        raise DataError(f"{origin} has no labelled image. Give (image, label) items, or name a label_column.")
     notes = list(dict.fromkeys(note for part in parts.values() for note in part.notes))
     if repeats:
         notes.append(f"{repeats:,} repeated entries count once; --balance evens out classes.")
@@ -115,11 +113,7 @@ def join_parts(parts: Mapping[str, Part], origin: str) -> ImageTable:
     )
 
 
-def _split_of(key: str, origin: str) -> Split:
-    if split := SPLIT_WORDS.get(key.casefold()):
+def _split_named(key: str, origin: str) -> Split:
+    if split := split_of(key):
         return split
     raise DataError(f"{origin}: {key!r} is not a split. Give a dict with the keys train, val and test.")
-
-
-def _natural(label: str) -> tuple[list[str | int], str]:
-    return [int(run) if run.isdecimal() else run for run in re.split(r"(\d+)", label)], label

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from regraft.data.decode import decode
 from regraft.data.libraries.part import Item, Labels, Part, instance_of, name_labels, plain
 from regraft.data.table import Source
 from regraft.errors import DataError, ImageError
@@ -21,6 +22,7 @@ FILE_ATTRIBUTES = ("_image_files", "_images")
 IMAGE_KEYS = ("image", "img", "pixel_values")
 LABEL_KEYS = ("label", "labels", "target")
 PROBES = 8
+MOST_CLASS_PROBES = 1000
 
 # A Dataset is written for one thread and may share an open file with its other splits.
 _one_reader = threading.RLock()
@@ -74,8 +76,10 @@ def _read_torchvision(dataset: Any, origin: str) -> Part:
         notes.append("Its transform is not used: regraft resizes, augments and normalises images itself.")
     bare = copy.copy(dataset)
     bare.transform = bare.target_transform = bare.transforms = None
-    files, targets = _listed_files(bare), _targets(bare, origin)
-    names = _class_names(dataset)
+    files = _listed_files(bare)
+    targets = next(iter(_listed_targets(bare)), None) if _has_one_target(bare) else None
+    targets = targets or _targets(bare, origin)
+    names = _class_names(dataset) if _has_one_target(bare) else None
     if dataset.target_transform is not None:
         before = name_labels(targets, None, origin)
         targets = [dataset.target_transform(target) for target in targets]
@@ -92,8 +96,6 @@ def _read_torchvision(dataset: Any, origin: str) -> Part:
 
 
 def _read_by_index(dataset: Any, origin: str) -> Part:
-    from regraft.data.decode import decode
-
     labels: list[Labels] = name_labels(_targets(dataset, origin), _class_names(dataset), origin)
     failures = []
     for index in (probes := _probes(dataset)):
@@ -104,8 +106,7 @@ def _read_by_index(dataset: Any, origin: str) -> Part:
     # A few bad images are skipped later. Most of them failing is a fault of the dataset's own code.
     if len(failures) > len(probes) / 2:
         raise DataError(f"{origin}: an image from it cannot be used: {failures[0]}.")
-    images = [_image_at(dataset, 0)] if isinstance(dataset, list | tuple) else []
-    if images and isinstance(images[0], str | os.PathLike):
+    if isinstance(dataset, list | tuple) and all(isinstance(item[0], str | os.PathLike) for item in dataset):
         items = [
             Item(os.fspath(f), Path(f).as_posix(), label)
             for (f, _), label in zip(dataset, labels, strict=True)
@@ -154,17 +155,20 @@ def _listed_files(dataset: Any) -> list[str]:
     return [os.fspath(file) for file in files if isinstance(file, str | os.PathLike)]
 
 
+def _listed_targets(dataset: Any) -> list[list[Any]]:
+    paired = [target for _, target in _listed_pairs(dataset)]
+    return [paired] if paired else _listed(dataset, TARGET_ATTRIBUTES)
+
+
+def _has_one_target(dataset: Any) -> bool:
+    """Some of torchvision's datasets can be set to give boxes, masks or another level of class."""
+    return getattr(dataset, "_target_types", getattr(dataset, "target_type", None)) in (None, ["category"])
+
+
 def _targets(dataset: Any, origin: str) -> list[Any]:
-    """From an attribute that agrees with a few of the items; failing that, by loading every item."""
-    seen = {}
-    for index in _probes(dataset):
-        try:
-            seen[index] = plain(_pair_at(dataset, index)[1])
-        except Exception:  # an unreadable image, which is reported when it is needed
-            continue
-    candidates = [[target for _, target in _listed_pairs(dataset)], *_listed(dataset, TARGET_ATTRIBUTES)]
-    for targets in candidates:
-        if targets and all(targets[index] == target for index, target in seen.items()):
+    """From an attribute that agrees with a sample of the items; failing that, by loading every item."""
+    for targets in _listed_targets(dataset):
+        if _agrees(dataset, targets):
             return targets
     targets = []
     for index in range(len(dataset)):
@@ -175,6 +179,19 @@ def _targets(dataset: Any, origin: str) -> list[Any]:
                 f"{origin}: reading item {index} raised {type(cause).__name__}: {cause}. Fix or remove it."
             ) from cause
     return targets
+
+
+def _agrees(dataset: Any, targets: list[Any]) -> bool:
+    """`__getitem__` may rename or merge some classes and not others, so try one item of each."""
+    one_of_each = {repr(target): index for index, target in enumerate(targets)}
+    for index in {*_probes(dataset), *list(one_of_each.values())[:MOST_CLASS_PROBES]}:
+        try:
+            target = plain(_pair_at(dataset, index)[1])
+        except Exception:  # an unreadable image, which is reported when it is needed
+            continue
+        if target != targets[index]:
+            return False
+    return True
 
 
 def _class_names(dataset: Any) -> list[str] | None:

@@ -2,13 +2,14 @@
 
 import hashlib
 import io
+import math
 import os
 import re
 import stat
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL import Image, ImageFile
 from PIL.TiffImagePlugin import BITSPERSAMPLE, SAMPLEFORMAT, TiffImageFile
 
 from regraft.data.pixels.limits import MAX_FILE_BYTES, room_for
@@ -93,6 +94,10 @@ def from_bytes(content: bytes, draft: int | None) -> Raw:
             return _read_tiff(content)
         case "HEIF":
             return _read_heif(content)
+        case "AVIF":
+            return _read_avif(content)
+        case "PPM":
+            return _read_netpbm(content)
         case _:
             return _read_plain(content, format)
 
@@ -117,8 +122,6 @@ def _read_plain(content: bytes, format: str, draft: int | None = None) -> Raw:
             image.draft(None, (draft, draft))
         with room_for(image.size):
             return from_pillow(image, format, full_size)
-    except UnidentifiedImageError as cause:
-        raise Unreadable(f"a damaged or unsupported {format} header") from cause
     except OSError as cause:
         if "truncated" in str(cause).lower():
             raise Unreadable(CUT_SHORT) from cause
@@ -155,9 +158,35 @@ def _read_16_bit_png(content: bytes) -> Raw:
 
     header = Image.open(io.BytesIO(content), formats=["PNG"])
     with room_for(header.size):
-        values = np.atleast_3d(imagecodecs.png_decode(content))
+        return _with_header(imagecodecs.png_decode(content), header, "PNG")
+
+
+def _read_avif(content: bytes) -> Raw:
+    header = Image.open(io.BytesIO(content), formats=["AVIF"])
+    # Pillow's AVIF reader has a limit of its own, which a 48-megapixel photo exceeds.
+    if header.width * header.height <= (Image.MAX_IMAGE_PIXELS or 0) // 2:
+        return from_pillow(header, "AVIF")
+    import imagecodecs
+
+    with room_for(header.size):
+        return _with_header(imagecodecs.avif_decode(content, index=0), header, "AVIF")
+
+
+def _with_header(values: np.ndarray, header: Image.Image, format: str) -> Raw:
     profile = header.info.get("icc_profile")
-    return from_channels(values, "PNG", orientation=orientation_of(header), profile=profile)
+    return from_channels(np.atleast_3d(values), format, orientation=orientation_of(header), profile=profile)
+
+
+def _read_netpbm(content: bytes) -> Raw:
+    header = Image.open(io.BytesIO(content), formats=["PPM"])
+    codec, _, offset, arguments = header.tile[0]
+    if codec != "ppm" or not isinstance(arguments, tuple) or arguments[-1] < 256:
+        return _read_plain(content, "PPM")
+    # Pillow would cut deep colour to 8 bits, one pixel at a time.
+    shape = header.height, header.width, len(header.getbands())
+    if len(content) < offset + 2 * math.prod(shape):
+        raise Unreadable(CUT_SHORT)
+    return from_channels(np.frombuffer(content, ">u2", math.prod(shape), offset).reshape(shape), "PPM")
 
 
 def _read_tiff(content: bytes) -> Raw:

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from regraft.data.layouts.words import split_of
 from regraft.data.sheets.cells import LABEL_SEPARATOR, Lookup, comparable, read_sheet, write_sheet
 from regraft.data.table import ImageTable, Sample, Split
 from regraft.errors import DataError
-
-SPLIT_WORDS: dict[str, Split] = {"train": "train", "val": "val", "test": "test"}
 
 Row = dict[str, str]
 
@@ -58,7 +57,7 @@ def split_from(table: ImageTable, path: str | Path) -> ImageTable:
 
 
 def _split_in(row: Row, path: str | Path) -> Split:
-    if split := SPLIT_WORDS.get(row["split"].casefold()):
+    if split := split_of(row["split"]):
         return split
     raise DataError(f"{path}: the split of {row['path']!r} is {row['split']!r}. Write train, val or test.")
 
