@@ -9,10 +9,12 @@ from regraft.analysis.metrics import Thresholds, decide_like
 from regraft.analysis.results import Suspect
 
 _WORTH_A_LOOK = 0.5  # odds of the best other class against the given one
-_LIKELY = 9.0
-_UNUSUALLY_LOW = 0.25  # of the probability that images with this label typically get
+_SURE = 0.9
+_UNUSUALLY_LOW = 0.04  # of the probability that images with this label typically get
+_STRAY_SHARE = 0.1  # calibrated on noisy labels, a model spreads up to this much over the wrong classes
 _LONGEST_SHARE = 0.25  # past this the list would describe the model's weakness, not the labels
 _ALWAYS_ROOM_FOR = 50
+_TINY = 1e-12
 _VALUES_AT_ONCE = 1 << 22
 
 
@@ -38,16 +40,17 @@ def find_suspects(
         judged = targets.sum(axis=0) > 1
         cuts = None if thresholds is None else np.asarray(thresholds)
         confidence = np.concatenate([_strongest_objection(*block, cuts, judged) for block in blocks])
-        doubt, listed, likely = confidence, confidence > 0, confidence >= _LIKELY * (1 - confidence)
+        doubt, listed, likely = confidence, confidence > 0, confidence >= _SURE
     else:
         rival = np.concatenate([_best_other_class(*block) for block in blocks])
         everyone = np.arange(len(targets))
         given, confidence = probabilities[everyone, targets], probabilities[everyone, rival]
-        doubt = confidence - given
         listed = (confidence > _WORTH_A_LOOK * given) & (np.bincount(targets)[targets] > 1)
-        # In a class that the model hardly knows, a low probability says nothing about one label.
-        unusual = given < _UNUSUALLY_LOW * _class_means(given, targets)
-        likely = (confidence > 0.5) & (confidence >= _LIKELY * given) & unusual
+        # How little the label is believed finds more wrong ones than the rival's lead does. It is taken
+        # against the class's mean: in a class that the model hardly knows, a low probability says nothing.
+        support = (given + _TINY) / (_class_means(given, targets) + _TINY)
+        unusually_low = _UNUSUALLY_LOW + _STRAY_SHARE / max(1, len(classes) - 1)
+        doubt, likely = -support, (confidence > 0.5) & (support < unusually_low)
 
     def suggestion(position: int) -> tuple[str, ...]:
         if not multilabel:
@@ -55,7 +58,7 @@ def find_suspects(
         decided = decide_like(probabilities[position], targets, cuts)
         return tuple(compress(classes, np.where(judged, decided, targets[position]).tolist()))
 
-    ranking = np.lexsort((-doubt, ~likely))
+    ranking = np.lexsort((-confidence, -doubt))
     longest = max(_ALWAYS_ROOM_FOR, int(_LONGEST_SHARE * len(targets)))
     return tuple(
         Suspect(
