@@ -121,6 +121,12 @@ def test_names_that_differ_only_in_spaces(sheet):
     assert splits(split_from(table_of("a/0.jpg", " a/0.jpg"), sheet)) == ["train", "test"]
 
 
+def test_curled_apostrophes_and_decomposed_accents_still_match(sheet):
+    sheet.write_text("path,split\n’=x/o’k.jpg,test\né/0.jpg,val\na/’.jpg,test\n", encoding="utf-8-sig")
+    table = split_from(table_of("=x/o'k.jpg", "e\u0301/0.jpg", "a/'.jpg", "a/’.jpg"), sheet)
+    assert splits(table) == ["test", "val", "train", "test"]
+
+
 def test_a_typed_split_file(sheet):
     sheet.write_text("Split;Path\nTrain;a\\0.jpg\n\nValidation;a\\1.jpg\nTEST;a\\2.jpg\n")
     assert splits(split_from(table_of("a/0.jpg", "a/1.jpg", "a/2.jpg"), sheet)) == ["train", "val", "test"]

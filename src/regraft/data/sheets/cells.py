@@ -87,15 +87,18 @@ class Lookup:
     """Finds the positions of the texts that a cell may stand for, since reading drops outer spaces."""
 
     def __init__(self, texts: Sequence[str]) -> None:
+        self._as_read = [unescape(escape(text).strip()) for text in texts]
         self._positions: dict[str, list[int]] = {}
-        for position, text in enumerate(texts):
-            self._positions.setdefault(comparable(unescape(escape(text).strip())), []).append(position)
+        for position, text in enumerate(self._as_read):
+            self._positions.setdefault(comparable(text), []).append(position)
 
     def find(self, cell: str) -> list[int]:
-        return self._positions.get(comparable(cell), [])
+        key = comparable(cell)
+        alike = self._positions.get(key) or self._positions.get(unescape(key), [])
+        return [position for position in alike if self._as_read[position] == cell] or alike
 
 
 def comparable(text: str) -> str:
-    """Without the differences that come from saving on another system: accents, slashes and line ends."""
-    text = text.encode(errors="backslashreplace").decode().replace("\\", "/")
+    """Without the differences that come from another system or editor: accents, slashes, quotes, line ends."""
+    text = text.encode(errors="backslashreplace").decode().replace("\\", "/").replace("’", "'")
     return unicodedata.normalize("NFC", "\n".join(text.splitlines())).strip()
