@@ -1,33 +1,31 @@
 """A trained model, the same whether PyTorch or ONNX Runtime runs it. Importing this does not import torch."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from PIL import Image
 
-from regraft.api.inputs import each_image, is_one_image, path_of
+from regraft.api.explanation import Explanation
+from regraft.api.inputs import each_image, is_one_image, path_of, read_ahead
 from regraft.api.prediction import Choice, Failure, Prediction
 from regraft.api.rule import Rule, make_rule
 from regraft.data.decode import decode
 from regraft.errors import ImageError, ModelError, SettingsError
 from regraft.model.manifest import Manifest
 from regraft.model.scores import Scores
-from regraft.threads import map_in_threads
+from regraft.progress import Progress
+from regraft.report.wording import SPLIT_NAMES, class_name, counted, decimal, listed, percent
+from regraft.terminal import TerminalProgress
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from regraft.api.evaluation import Evaluation
     from regraft.model.scorer import Scorer
 
-Item = TypeVar("Item")
-Ready = TypeVar("Ready")
-
 DEFAULT_TOP_K = 5
-# Enough to keep every core busy, and few enough that answers and progress come steadily.
-IMAGES_PER_RUN = 64
 
 
 class Engine(Protocol):
@@ -163,6 +161,41 @@ class Classifier:
             return np.empty((0, 0), np.float32)
         return parts[0][0] if is_one_image(images) else np.concatenate(parts)
 
+    def explain(self, images: object) -> Any:
+        """Where the evidence for the likeliest class lies: an `Explanation`, or a list as from `predict`."""
+
+        def explained(image: object) -> Explanation:
+            picture = self.picture(image)
+            (prediction,) = self.answer([view.pixels(picture)], paths=[path_of(image)], heatmaps=True)
+            return Explanation.of(prediction, picture, view)
+
+        def explained_or_failed(image: object) -> Explanation | Failure:
+            try:
+                return explained(image)
+            except ImageError as error:
+                return Failure(path_of(image), error.reason)
+
+        view = self.manifest.preprocess.view
+        if is_one_image(images):
+            return explained(*each_image(images))
+        return list(map(explained_or_failed, each_image(images)))
+
+    def evaluate(
+        self,
+        data: object,
+        split: str | None = None,
+        *,
+        split_from: str | Path | None = None,
+        progress: Progress | None = None,
+        **data_options: Any,
+    ) -> "Evaluation":
+        """Measure the model on labelled data: its test split, else val, else all of it."""
+        from regraft.api.evaluation import evaluate
+        from regraft.api.trial import choose_trial
+
+        progress = progress or TerminalProgress()
+        return evaluate(self, choose_trial(data, split, split_from, data_options, progress), progress)
+
     def save(self, out: str | Path, overwrite: bool = False) -> Path:
         """Write the model folder and, for a model fresh from `train`, the run folder beside it."""
         from regraft.api.outputs import Outputs
@@ -174,13 +207,31 @@ class Classifier:
                 self._run_writer(outputs.run)
         return outputs.model
 
+    def __repr__(self) -> str:
+        return f"<Classifier: {'; '.join(f'{title} {text}' for title, text in self._summary())}>"
+
+    def _repr_html_(self) -> str:
+        from regraft.report.notebook import summary_html
+
+        return summary_html("Classifier", self._summary())
+
+    def _summary(self) -> list[tuple[str, str]]:
+        manifest = self.manifest
+        names = listed([class_name(label, manifest.display_names) for label in manifest.classes], 5)
+        rows = [
+            ("labels" if manifest.multilabel else "classes", names),
+            ("backbone", f"{manifest.backbone} at {manifest.preprocess.view.size} px"),
+            ("trained on", counted(manifest.training_images, "image")),
+        ]
+        for split, figures in manifest.metrics.items():
+            name, count = SPLIT_NAMES.get(split, split), counted(figures["count"], "image")
+            if manifest.multilabel:
+                score = decimal(figures["mean_average_precision"])
+                rows.append((f"{name} mean average precision", f"{score} on {count}"))
+            else:
+                rows.append((f"{name} accuracy", f"{percent(figures['accuracy'])} on {count}"))
+        return rows
+
     def _choices(self, positions: Iterable[int], probabilities: np.ndarray) -> tuple[Choice, ...]:
         labels, names = self.manifest.classes, self.manifest.display_names
         return tuple(Choice(labels[at], float(probabilities[at]), names.get(labels[at])) for at in positions)
-
-
-def read_ahead(read: Callable[[Item], Ready], items: Iterable[Item]) -> Iterator[list[Ready]]:
-    """Batches for an engine. Threads read the next batch while the caller works on this one."""
-    ready = map_in_threads(read, items, ahead=IMAGES_PER_RUN)
-    while batch := list(islice(ready, IMAGES_PER_RUN)):
-        yield batch

@@ -1,10 +1,19 @@
 """What a caller hands to `predict`: one image, a folder, or any number of either."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import TypeVar
 
 from regraft.data.pixels.arrays import is_array
 from regraft.data.scan import image_files
+from regraft.threads import map_in_threads
+
+Item = TypeVar("Item")
+Ready = TypeVar("Ready")
+
+# Enough to keep every core busy, and few enough that answers and progress come steadily.
+IMAGES_PER_RUN = 64
 
 
 def is_one_image(images: object) -> bool:
@@ -29,3 +38,10 @@ def each_image(images: object) -> Iterator[object]:
 
 def path_of(source: object) -> str | None:
     return os.path.expanduser(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else None
+
+
+def read_ahead(read: Callable[[Item], Ready], items: Iterable[Item]) -> Iterator[list[Ready]]:
+    """Batches for an engine. Threads read the next batch while the caller works on this one."""
+    ready = map_in_threads(read, items, ahead=IMAGES_PER_RUN)
+    while batch := list(islice(ready, IMAGES_PER_RUN)):
+        yield batch

@@ -5,12 +5,21 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from regraft.report.wording import class_name, percent
+
 
 @dataclass(frozen=True)
 class Choice:
     label: str  # as the data spells it
     probability: float
     name: str | None = None  # readable, where the data gave one
+
+    def __str__(self) -> str:
+        return f"{self.title} {percent(self.probability)}"
+
+    @property
+    def title(self) -> str:
+        return class_name(self.label, {self.label: self.name or self.label})
 
     def record(self) -> dict[str, Any]:
         named = {} if self.name is None else {"name": self.name}
@@ -53,6 +62,16 @@ class Prediction:
     def abstained(self) -> bool:
         return not self.chosen and not self.multilabel
 
+    def __str__(self) -> str:
+        answer = ", ".join(map(str, self.chosen)) or ("no label" if self.multilabel else "unsure")
+        return f"{answer}, unfamiliar" if self.unfamiliar else answer
+
+    def _repr_html_(self) -> str:
+        from regraft.report.notebook import summary_html
+
+        rows = [(choice.title, percent(choice.probability)) for choice in self.top]
+        return summary_html(f"{self.path}: {self}" if self.path else str(self), rows)
+
     def record(self) -> dict[str, Any]:
         """Plain JSON values, as the command line and the server give them."""
         answer: dict[str, Any]
@@ -80,6 +99,9 @@ class Failure:
     error: str
 
     label: ClassVar[None] = None
+
+    def __str__(self) -> str:
+        return f"error: {self.error}"
 
     def record(self) -> dict[str, Any]:
         return {"path": self.path, "error": self.error}

@@ -21,7 +21,7 @@ class Rule:
     point: OperatingPoint | None = None  # what to expect of that threshold, if a recall chose it
 
     def choose(self, probabilities: np.ndarray, ranked: np.ndarray) -> list[int]:
-        """The classes to give an image, from its probabilities (C,) and the classes from the likeliest down."""
+        """The classes to give an image, from its probabilities (C,) and all classes, likeliest first."""
         reached = ranked[probabilities[ranked] >= self.thresholds[ranked]]
         if self.multilabel:
             return reached.tolist()

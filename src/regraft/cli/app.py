@@ -6,11 +6,21 @@ from typing import Annotated
 
 import typer
 
+from regraft.cli.compare import compare
+from regraft.cli.evaluate import evaluate
+from regraft.cli.explain import explain
+from regraft.cli.inspect import inspect
+from regraft.cli.predict import predict
 from regraft.errors import RegraftError
 from regraft.terminal import printable
 from regraft.version import __version__
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(predict)
+app.command()(evaluate)
+app.command()(explain)
+app.command()(inspect)
+app.command()(compare)
 
 
 def _show_version(asked: bool) -> None:

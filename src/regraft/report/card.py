@@ -66,7 +66,8 @@ def _usage(manifest: "Manifest") -> str:
     answer = "labels" if manifest.multilabel else "label"
     return (
         "`MODEL` is this folder, or `hf://owner/name` once it is on the hub.\n\n"
-        f'```python\nimport regraft\n\nmodel = regraft.load({load})\nprint(model.predict("photo.jpg").{answer})\n```'
+        f"```python\nimport regraft\n\nmodel = regraft.load({load})\n"
+        f'print(model.predict("photo.jpg").{answer})\n```'
     )
 
 
