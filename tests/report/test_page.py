@@ -34,6 +34,7 @@ def test_two_class_run_shows_everything(show, make_run, history):
         {"cat": 30, "dog": 20},
         {"cat": 3, "dog": 1},
         leaked=10,
+        findings=Findings(suspects=(Suspect(row=0, suggested=("dog",), confidence=0.9, likely=True),)),
         history=history,
         kept_epoch=4,
         lr_search=[(1e-6, 1.0), (1e-3, 0.5), (1.0, float("nan"))],
@@ -45,7 +46,7 @@ def test_two_class_run_shows_everything(show, make_run, history):
     )
     with show(content) as page:
         assert "36 of 40 test images (90.0%)" in page.inner_text("#verdict")
-        assert page.inner_text("#verdict code") == "--effort best"
+        assert page.inner_text("#verdict code") == "--corrections corrections.csv"
         assert page.locator(".chart figcaption b").all_inner_texts() == [
             *("Calibration", "Abstaining when unsure", "ROC", "Precision and recall"),
             *("Loss", "Accuracy", "AUC", "Learning rate", "Learning-rate search"),
@@ -186,7 +187,7 @@ def test_large_run_stays_small_and_says_what_is_left_out(make_run, tmp_path):
     )
     write_report(content, tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert len(page) < 7_000_000
+    assert len(page) < 5_000_000
     assert max(decoded.values()) == 1
     for missing in ("850 more suspect labels", "1,464 more conflicts", "2,500 more groups", "200 stronger"):
         assert missing in page

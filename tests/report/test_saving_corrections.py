@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 from browser import visit
-from regraft.data.corrections import apply_corrections
 
 from regraft.analysis.results import Copies, Findings, Suspect
+from regraft.data.sheets.corrections import apply_corrections
 from regraft.report.content import corrections_between
 from regraft.report.page import write_audit
 

@@ -10,7 +10,9 @@ from PIL import Image
 from regraft.errors import ImageError
 from regraft.report.content import Pictures
 
-THUMBNAIL_SIZE = 176
+# A busy picture takes the next size down, so that a few hundred of any kind make a few megabytes.
+THUMBNAIL_SIZES = (176, 128, 96)
+MOST_BYTES = 10_000
 # Each thread may hold a whole decoded photo.
 THREADS = 4
 
@@ -25,10 +27,13 @@ def shrunk(picture: Image.Image, size: int) -> Image.Image:
 
 
 def data_url(picture: Image.Image) -> str:
-    small, encoded = shrunk(picture, THUMBNAIL_SIZE), io.BytesIO()
-    # The browser enlarges a tiny picture, and its compression artefacts with it.
-    quality = "maximum" if max(small.size) <= 64 else 72
-    small.save(encoded, "JPEG", quality=quality, optimize=True, comment=b"")
+    for size in THUMBNAIL_SIZES:
+        picture, encoded = shrunk(picture, size), io.BytesIO()
+        # The browser enlarges a tiny picture, and its compression artefacts with it.
+        quality = "maximum" if max(picture.size) <= 64 else 72
+        picture.save(encoded, "JPEG", quality=quality, optimize=True, comment=b"")
+        if encoded.tell() <= MOST_BYTES:
+            break
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
 
 
