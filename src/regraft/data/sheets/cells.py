@@ -99,6 +99,6 @@ class Lookup:
 
 
 def comparable(text: str) -> str:
-    """Without the differences that come from another system or editor: accents, slashes, quotes, line ends."""
+    """Without what other systems and editors change: accents, slashes, quotes, line ends."""
     text = text.encode(errors="backslashreplace").decode().replace("\\", "/").replace("’", "'")
     return unicodedata.normalize("NFC", "\n".join(text.splitlines())).strip()
