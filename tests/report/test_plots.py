@@ -102,3 +102,10 @@ def test_save_refuses_an_unknown_format(tmp_path):
     with pytest.raises(SettingsError, match=r"plot\.docx.*\.png"):
         plots.save(plots.samples([WHITE]), tmp_path / "plot.docx")
     assert not list(tmp_path.iterdir())
+
+
+def test_abstention_gives_accuracy_and_share_answered_at_each_threshold():
+    scores = np.array([[0.95, 0.05], [0.85, 0.15], [0.65, 0.35], [0.62, 0.38]])
+    right, answered = plots.abstention(scores, [0, 0, 1, 0]).axes[0].lines
+    assert right.get_xydata().tolist() == [[0, 0.75], [0.6, 0.75], [0.8, 1], [0.9, 1]]
+    assert answered.get_ydata().tolist() == [1, 1, 0.5, 0.25]

@@ -114,7 +114,7 @@ def lr_search_charts(search: Sequence[tuple[float, float]]) -> list[Chart]:
     if not len(rates):
         return []
     # Past the best rate the loss explodes, and would flatten the part worth reading.
-    shown = losses <= 2 * losses[0]
+    shown = losses <= losses[0] + abs(losses[0])
     chart = Chart(
         title="Learning-rate search",
         caption="A good rate lies where the loss falls fastest.",
@@ -167,6 +167,8 @@ def abstention_chart(probabilities: np.ndarray, targets: np.ndarray) -> Chart:
     confidence, accuracy, counts = calibration_bins(probabilities, targets, CONFIDENCE_BINS)
     floors = np.minimum(np.floor(confidence * CONFIDENCE_BINS), CONFIDENCE_BINS - 1) / CONFIDENCE_BINS
     answered, right = np.cumsum([counts[::-1], (accuracy * counts)[::-1]], axis=1)[:, ::-1]
+    if floors[0]:  # every line starts at no threshold at all
+        floors, answered, right = np.r_[0, floors], np.r_[answered[0], answered], np.r_[right[0], right]
     return Chart(
         title="Abstaining when unsure",
         caption="What you gain and give up by withholding answers below a confidence threshold.",
@@ -176,7 +178,6 @@ def abstention_chart(probabilities: np.ndarray, targets: np.ndarray) -> Chart:
             Line("Right, of those answered", "test", floors, right / answered),
             Line("Answered", "val", floors, answered / counts.sum()),
         ],
-        x_scale="percent",
         y_scale="percent",
     )
 
