@@ -11,6 +11,7 @@ from regraft.cli.evaluate import evaluate
 from regraft.cli.explain import explain
 from regraft.cli.inspect import inspect
 from regraft.cli.predict import predict
+from regraft.cli.scan import scan
 from regraft.errors import RegraftError
 from regraft.terminal import printable
 from regraft.version import __version__
@@ -36,6 +37,9 @@ def _regraft(
     ] = False,
 ) -> None:
     """Turn a folder of labelled pictures into an accurate classifier, with a report on whether to trust it."""
+
+
+app.command()(scan)
 
 
 def main() -> None:

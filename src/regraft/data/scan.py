@@ -1,41 +1,157 @@
 """Whatever the user brought, as one table of images."""
 
 import os
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+import sys
+from collections import Counter
+from dataclasses import replace
+from typing import Any
 
+from regraft.data.grid import TABLE_SUFFIXES, parse_grids, table_bytes, tidy
+from regraft.data.layouts.archives import ARCHIVE_SUFFIX
+from regraft.data.layouts.classes import display_names, reconciled
+from regraft.data.layouts.discovery import read_listing, tables_in
+from regraft.data.layouts.filenames import group_by_pattern
+from regraft.data.layouts.finder import ImageFinder
+from regraft.data.layouts.listing import Listing
+from regraft.data.layouts.merging import reading_of
+from regraft.data.layouts.reading import Reading
+from regraft.data.layouts.tables import read_tables
+from regraft.data.layouts.walk import image_files
+from regraft.data.layouts.words import counted, listed, natural_order, suffix_of
+from regraft.data.libraries import from_library
 from regraft.data.options import DataOptions
-from regraft.data.suffixes import IMAGE_SUFFIXES
-from regraft.data.table import ImageTable, Sample, Split
-from regraft.errors import DataError
+from regraft.data.records import Grid, frame_grid
+from regraft.data.table import ImageTable
+from regraft.data.unreadable import list_skipped
+from regraft.errors import DataError, SettingsError
 
-_SPLITS: dict[str, Split] = {"train": "train", "val": "val", "valid": "val", "test": "test"}
+__all__ = ["class_counts", "describe", "image_files", "scan"]
+
+_NO_OPTIONS = DataOptions()
+SHOWN_CLASSES = 12
 
 
-def scan(data: object, options: DataOptions | None = None) -> ImageTable:
-    root = str(data)
-    samples = []
-    for path in image_files([root]):
-        parts = Path(os.path.relpath(path, root)).parts
-        split = _SPLITS.get(parts[0])
-        if len(parts) > (2 if split else 1):
-            samples.append(Sample(path, "/".join(parts), path, (parts[1 if split else 0],), split or "train"))
-    if not samples:
-        raise DataError(f"{root}: no images in class folders. Put each class in a folder of its own.")
-    classes = tuple(sorted({sample.labels[0] for sample in samples}))
-    return ImageTable(samples=samples, classes=classes, origin=root, reading=("Labels are folder names.",))
+def scan(data: object, options: DataOptions = _NO_OPTIONS) -> ImageTable:
+    """Read a folder, an archive, a table, a DataFrame or a library's data set, without opening an image."""
+    table = _scan(data, options)
+    return group_by_pattern(table, options.group_pattern) if options.group_pattern else table
 
 
 def describe(table: ImageTable) -> list[str]:
-    return [f"{table.origin}: {len(table.samples)} images in {len(table.classes)} classes", *table.reading]
+    """A few lines on what was found and how it was understood."""
+    counts = table.counts()
+    splits = "" if list(counts) == ["train"] else f" ({', '.join(f'{n:,} {s}' for s, n in counts.items())})"
+    kinds = counted(len(table.classes), "class", "classes") + (", multi-label" if table.multilabel else "")
+    sizes = class_counts(table)
+    names = table.display_names
+    classes = (f"{c}{f' = {names[c]}' if c in names else ''} ({sizes[c]:,})" for c in table.classes)
+    lines = [
+        f"{table.origin}: {counted(len(table.samples), 'image')}{splits} in {kinds}",
+        f"Classes: {listed(classes, SHOWN_CLASSES)}",
+        *table.reading,
+    ]
+    if table.unlabelled:
+        lines.append(f"Unlabelled, and so not used: {counted(table.unlabelled, 'image')}.")
+    if table.skipped:
+        lines += [f"Skipped {counted(len(table.skipped), 'image')}:", *list_skipped(table.skipped)]
+    return lines
 
 
-def image_files(paths: Iterable[str]) -> Iterator[str]:
-    for path in paths:
-        if not os.path.isdir(path):
-            yield path
-            continue
-        for name in sorted(os.listdir(path)):
-            child = os.path.join(path, name)
-            if os.path.isdir(child) or os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES:
-                yield from image_files([child])
+def class_counts(table: ImageTable) -> dict[str, int]:
+    found = Counter(label for sample in table.samples for label in sample.labels)
+    return {label: found[label] for label in table.classes}
+
+
+def _scan(data: object, options: DataOptions) -> ImageTable:
+    path = os.path.expanduser(os.fspath(data)) if isinstance(data, str | os.PathLike) else ""
+    if os.path.isdir(path) or (os.path.isfile(path) and ARCHIVE_SUFFIX.search(path)):
+        return _scan_folder(path, options)
+    if os.path.isfile(path) and suffix_of(path) in TABLE_SUFFIXES:
+        return _scan_table(parse_grids(table_bytes(path), path), path, options)
+    if _is_data_frame(data):
+        return _scan_table({"": tidy(frame_grid(data))}, "DataFrame", options)
+    if (table := from_library(data, options)) is not None:
+        return table
+    if not isinstance(data, str | os.PathLike):
+        raise DataError(f"Cannot read a {type(data).__name__}. Pass a path, a DataFrame or a Dataset.")
+    cause = "this is not data that regraft reads" if os.path.exists(path) else "no such file or folder"
+    raise DataError(
+        f"{path or repr(path)}: {cause}. Pass a folder of images, a zip or tar archive, or a table such as a CSV file."
+    )
+
+
+def _is_data_frame(data: Any) -> bool:
+    return "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame)
+
+
+def _scan_folder(root: str, options: DataOptions) -> ImageTable:
+    listing = Listing(root)
+    images = Listing(_image_root(options, root)) if options.image_root else listing
+    reading = (
+        read_listing(listing, images, options) if images.images or listing.tables else Reading(samples=[])
+    )
+    if not reading.samples and not images.images:
+        raise DataError(
+            " ".join([f"{images.root}: there are no images here. Check the path.", *images.notes])
+        )
+    if not reading.samples:
+        raise DataError(
+            f"{root}: nothing labels its {counted(images.count(), 'image')}, such as {next(images.names())}. Put each "
+            "class in a folder of its own, add a table of file names and labels, or pass --class-level or "
+            "--label-pattern."
+        )
+    reading = replace(reading, notes=[*reading.notes, *images.notes], seen=max(reading.seen, images.count()))
+    return _table_of(reading, root, display_names(root, listing))
+
+
+def _scan_table(grids: dict[str, Grid], path: str, options: DataOptions) -> ImageTable:
+    if options.labels_from or options.class_level or options.label_pattern:
+        raise SettingsError(
+            f"{path} is a table, but --labels-from, --class-level and --label-pattern are for folders. Drop the flag."
+        )
+    folder, name = os.path.split(path)
+    root = _image_root(options, folder) if options.image_root else folder
+    finder = ImageFinder(root, Listing(root) if os.path.isfile(root) else None)
+    tables = tables_in(grids, name, path, finder, options)
+    if not tables:
+        first = next((grid[0] for grid in grids.values() if grid), [])
+        column = (
+            f"there is no column {options.image_column!r}"
+            if options.image_column
+            else "no column names images"
+        )
+        raise DataError(
+            f"{path}: {column} in {root or 'this folder'} (the first row is: {listed(first) or 'empty'}). "
+            "Pass the column of file names as --image-column and their folder as --image-root."
+        )
+    # The user chose this file, so its being called test.csv does not keep it from training.
+    rows = read_tables(tables, finder, options, names_are_splits=len(tables) > 1)
+    reading = reading_of(rows, path, options.multilabel)
+    if not reading.samples:
+        sheet = tables[0].sheet
+        titles = listed(map(sheet.title, range(len(sheet.columns))), 20)
+        raise DataError(f"{path}: none of {titles} looks like labels. Name their column with --label-column.")
+    return _table_of(reading, path, display_names(folder, None))
+
+
+def _image_root(options: DataOptions, beside: str) -> str:
+    given = os.path.expanduser(options.image_root or "")
+    for path in (given, os.path.join(beside, given)):
+        if os.path.isdir(path) or (os.path.isfile(path) and ARCHIVE_SUFFIX.search(path)):
+            return path
+    raise DataError(f"{given}: no such folder or archive. Correct --image-root.")
+
+
+def _table_of(reading: Reading, origin: str, names: dict[str, str]) -> ImageTable:
+    reading = reconciled(reading, origin)
+    classes = tuple(sorted(reading.classes(), key=natural_order))
+    return ImageTable(
+        samples=reading.samples,
+        classes=classes,
+        origin=origin,
+        multilabel=reading.multilabel,
+        display_names={label: names[label] for label in classes if label in names},
+        unlabelled=reading.seen - len(reading.samples),
+        skipped=reading.skipped,
+        reading=(reading.source, *reading.notes),
+    )

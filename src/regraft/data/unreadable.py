@@ -1,13 +1,38 @@
 """What becomes of images that cannot be read: a few are skipped, many stop the run."""
 
+import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from regraft.data.table import ImageTable, Skipped
-from regraft.errors import DataError
+from regraft.data.table import ImageTable, Sample, Skipped
+from regraft.errors import DataError, ImageError
+from regraft.progress import SILENT, Progress
 
 MAX_UNREADABLE_SHARE = 0.05
 SHOWN_FILES = 10
+CHECK_BATCH = 256
+CHECK_DRAFT = 32  # a JPEG drafted small is still read to its end
+
+
+def find_unreadable(table: ImageTable, progress: Progress = SILENT) -> dict[int, str]:
+    """Decode every image, and return the reason for each row that fails."""
+    from regraft.data.decode import decode
+
+    def fault(sample: Sample) -> str | None:
+        try:
+            decode(sample.source, draft=CHECK_DRAFT)
+        except ImageError as error:
+            return error.reason
+        return None
+
+    reasons = {}
+    with ThreadPoolExecutor(os.cpu_count()) as pool, progress.task("Checking", len(table.samples)) as advance:
+        for start in range(0, len(table.samples), CHECK_BATCH):
+            batch = table.samples[start : start + CHECK_BATCH]
+            reasons |= {row: reason for row, reason in enumerate(pool.map(fault, batch), start) if reason}
+            advance(len(batch))
+    return reasons
 
 
 def without_unreadable(table: ImageTable, reasons: Mapping[int, str]) -> ImageTable:

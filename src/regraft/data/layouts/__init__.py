@@ -1,0 +1,1 @@
+"""Folders, archives and tables as people have them, read into samples."""

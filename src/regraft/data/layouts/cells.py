@@ -1,0 +1,112 @@
+"""From the cells of a table to each image's labels."""
+
+import ast
+import json
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from regraft.data.layouts.sheet import Sheet
+from regraft.data.layouts.words import is_unlabelled, nfc, vocabulary
+from regraft.errors import DataError
+
+Labels = tuple[str, ...] | None  # None: nobody has labelled the image
+
+_YES = vocabulary("1 1.0 1,0 true yes y x")
+_NO = vocabulary("0 0.0 0,0 -1 false no n") | {""}
+_PLURALS = vocabulary("labels tags classes categories targets choices")
+
+
+def flag_of(cell: str) -> bool:
+    return cell.casefold() in _YES
+
+
+def is_flags(cells: Iterable[str]) -> bool:
+    values = {cell.casefold() for cell in set(cells)}
+    # Beside 0, a -1 means 'unsure' rather than 'no'.
+    return (
+        values <= _YES | _NO
+        and len(values & _YES) <= 1
+        and not {"0", "-1"} <= values
+        and not {"x", "y"} <= values
+    )
+
+
+def labels_from_flags(sheet: Sheet, columns: Sequence[int]) -> list[Labels]:
+    for column in columns:
+        if not is_flags(sheet.columns[column]):
+            raise DataError(
+                f"{sheet.path}: {sheet.title(column)} is not all 0 and 1. Give --label-column one column."
+            )
+    names = [sheet.header[column] if sheet.header else str(column + 1) for column in columns]
+    marks_only = not any(
+        cell and not flag_of(cell) for column in columns for cell in set(sheet.columns[column])
+    )
+
+    def labels(cells: tuple[str, ...]) -> Labels:
+        present = tuple(name for name, cell in zip(names, cells, strict=True) if flag_of(cell))
+        is_blank = not any(cells) and not marks_only
+        return None if is_blank or any(map(is_unlabelled, present)) else present
+
+    rows = list(zip(*(sheet.columns[column] for column in columns), strict=True))
+    meanings = {cells: labels(cells) for cells in set(rows)}
+    return [meanings[cells] for cells in rows]
+
+
+def cell_reader(
+    cells: Collection[str], sheet: Sheet, column: int, multilabel: bool | None
+) -> Callable[[str], tuple[str, ...]]:
+    """How to divide a cell into labels, judged from `cells`, the distinct values of that column in all tables."""
+    if broken := next((cell for cell in cells if "\n" in cell), None):
+        raise DataError(
+            f"{sheet.path}: the label {broken[:40]!r} runs over several lines. Close its quotation mark."
+        )
+    plain = {cell for cell in cells if cell and _as_list(cell) is None}
+    separator = None
+    if multilabel is not False and (
+        found := next((mark for mark in "|;, " if any(mark in c for c in plain)), None)
+    ):
+        divides = multilabel or _divides(plain, found, bool(_PLURALS.intersection(sheet.words(column))))
+        if divides is None:
+            example = min(cell for cell in plain if found in cell)
+            raise DataError(
+                f"{sheet.path}: {example!r} may be one label or several. Pass --no-multilabel or --multilabel."
+            )
+        separator = found if divides else None
+
+    def read(cell: str) -> tuple[str, ...]:
+        pieces = _as_list(cell)
+        if pieces is None:
+            pieces = cell.split(separator) if separator else [cell]
+        return tuple(sorted({" ".join(nfc(piece).split()) for piece in pieces} - {""}))
+
+    return {cell: read(cell) for cell in cells}.__getitem__
+
+
+def _as_list(cell: str) -> list[str] | None:
+    """The items of "['a', 'b']", or of Label Studio's '{"choices": ["a", "b"]}'."""
+    if not cell.startswith(("[", "{", "('")):
+        return None
+    try:
+        value = json.loads(cell)["choices"] if cell.startswith('{"choices"') else ast.literal_eval(cell)
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return None
+    return [str(item) for item in value] if isinstance(value, list | tuple | set) else None
+
+
+def _divides(cells: set[str], separator: str, is_plural: bool) -> bool | None:
+    """Whether 'cat dog' is two labels, as 'golden retriever' is not. None if the cells cannot tell."""
+    if separator in "|;":
+        return True
+    pieces = [[piece.strip() for piece in cell.split(separator) if piece.strip()] for cell in cells]
+    alone = {own[0] for own in pieces if len(own) == 1}
+    several = [own for own in pieces if len(own) > 1]
+    uses = Counter(piece for own in pieces for piece in set(own))
+    # Labels mix freely, so they make more combinations than there are labels; the words of class names do not.
+    recombined = len(pieces) > len(uses)
+    if several and 2 * sum(alone.issuperset(own) for own in several) >= len(several):
+        return True
+    if recombined and (is_plural or all(map(str.isdigit, uses))):
+        return True
+    if separator == "," or is_plural:
+        return None if any(alone.intersection(own) for own in several) or recombined else False
+    return None if recombined and len({len(own) for own in pieces}) > 1 else False

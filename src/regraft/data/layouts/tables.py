@@ -1,0 +1,166 @@
+"""Tables of file names and labels, read into samples."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from regraft.data.layouts import columns
+from regraft.data.layouts.cells import Labels, cell_reader, is_flags, labels_from_flags
+from regraft.data.layouts.finder import ImageFinder
+from regraft.data.layouts.sheet import Sheet
+from regraft.data.layouts.words import listed, nfc, split_of, splits_of_paths, words
+from regraft.data.options import DataOptions
+from regraft.data.table import Sample, Skipped, Split
+from regraft.errors import DataError
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # within the data, with the sheet's name behind it where there are several
+    folder: str  # where its relative paths start
+    sheet: Sheet
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    image: Sample
+    labels: Labels
+    split: Split | None
+    group: str | None
+    table: str
+
+
+@dataclass(frozen=True)
+class Rows:
+    rows: list[Row]
+    missing: list[Skipped]
+    sources: dict[str, str]  # for each table that has labels, which columns were taken for what
+    used: list[str]  # the tables that gave anything
+
+
+@dataclass(frozen=True)
+class _Roles:
+    labels: list[int]
+    split: int | None
+    group: int | None
+
+
+def read_tables(
+    tables: Sequence[Table],
+    finder: ImageFinder,
+    options: DataOptions,
+    known: Collection[str] = (),
+    *,
+    names_are_splits: bool = True,
+) -> Rows:
+    """`known` are the classes that folders give, if any."""
+    _check_chosen_columns(tables, options)
+    roles = [_roles(table.sheet, [other.sheet for other in tables], options, known) for table in tables]
+    labels = _labels(tables, roles, options)
+    named = _splits_of_names([table.name for table in tables]) if names_are_splits else {}
+    result = Rows([], [], {}, [])
+    for table, role, own in zip(tables, roles, labels, strict=True):
+        sheet = table.sheet
+        cells = sheet.columns[sheet.image]
+        in_column = [None] * len(cells) if role.split is None else columns.read_splits(sheet, role.split)
+        splits = [split or named.get(table.name) for split in in_column]
+        groups = [""] * len(cells) if role.group is None else sheet.columns[role.group]
+        hints = [sheet.columns[column] for column in role.labels[:1]]
+        images = finder.find_all(cells, table.folder, splits, hints)
+        for cell, image, labelled, split, group in zip(cells, images, own, splits, groups, strict=True):
+            if image:
+                result.rows.append(Row(image, labelled, split, nfc(group) or None, table.name))
+            elif labelled is not None:
+                result.missing.append(Skipped(cell, finder.tried(cell, table.folder)))
+        if role.labels or role.group is not None or any(splits):
+            result.used.append(table.name)
+        if role.labels:
+            result.sources[table.name] = _described(sheet, role)
+    return result
+
+
+def _check_chosen_columns(tables: Sequence[Table], options: DataOptions) -> None:
+    sheets = [table.sheet for table in tables]
+    if options.label_column and not any(
+        columns.chosen_labels(sheet, options.label_column) for sheet in sheets
+    ):
+        raise sheets[0].no_column(options.label_column, "--label-column")
+    for flag, name in (("--split-column", options.split_column), ("--group-column", options.group_column)):
+        if name and name.casefold() != columns.NO_COLUMN and all(s.position(name) is None for s in sheets):
+            raise sheets[0].no_column(name, flag)
+
+
+def _roles(sheet: Sheet, sheets: Sequence[Sheet], options: DataOptions, known: Collection[str]) -> _Roles:
+    labels = columns.chosen_labels(sheet, options.label_column) if options.label_column else []
+    split = columns.split_column(sheet, options.split_column, labels)
+    group = columns.group_column(sheet, options.group_column, {*labels, split})
+    if not options.label_column and not _lacks_labels(sheet, sheets):
+        labels = columns.label_columns(sheet, {split, group}, known)
+        after = labels[0] + 1 if len(labels) == 1 else len(sheet.columns)
+        if (
+            after < len(sheet.columns)
+            and sheet.is_unnamed(after)
+            and after != sheet.image
+            and any(sheet.columns[after])
+        ):
+            raise DataError(
+                f"{sheet.path}: some rows go on past {sheet.title(labels[0])}. Put quotation marks around a cell "
+                "with several labels, or pass --label-column to ignore the rest."
+            )
+    return _Roles(labels, split, group)
+
+
+def _lacks_labels(sheet: Sheet, sheets: Sequence[Sheet]) -> bool:
+    """A competition's test.csv has the columns of its train.csv, all but the labels."""
+    fuller = [other for other in sheets if sheet.header and set(sheet.header) < set(other.header)]
+    if not fuller or columns.named_labels(sheet):
+        return False
+    # An export with 0/1 columns may leave out a class that one split lacks.
+    return any(map(columns.named_labels, fuller)) or sum(map(is_flags, sheet.columns)) < 2
+
+
+def _labels(tables: Sequence[Table], roles: Sequence[_Roles], options: DataOptions) -> list[list[Labels]]:
+    single = [
+        (table.sheet, role.labels[0])
+        for table, role in zip(tables, roles, strict=True)
+        if len(role.labels) == 1
+    ]
+    if single:
+        cells = {cell for sheet, column in single for cell in sheet.columns[column]}
+        read = cell_reader(cells, *single[0], options.multilabel)
+        # Among cells with several labels, an empty one says 'none of them'.
+        empty: Labels = () if options.multilabel or any(len(read(cell)) > 1 for cell in cells) else None
+    found: list[list[Labels]] = []
+    for table, role in zip(tables, roles, strict=True):
+        if len(role.labels) > 1:
+            found.append(labels_from_flags(table.sheet, role.labels))
+        elif role.labels:
+            found.append([read(cell) or empty for cell in table.sheet.columns[role.labels[0]]])
+        else:
+            found.append([None] * len(table.sheet.columns[0]))
+    return found
+
+
+def _splits_of_names(names: Sequence[str]) -> dict[str, Split | None]:
+    """train.csv declares its split; trainval.txt leaves it to train.txt and val.txt, if they are there."""
+    plain = splits_of_paths(names)
+    loose = {name: split_of(name.rpartition("/")[2]) for name in names}
+    if len(set(loose.values()) - {None}) > 1:
+        plain = {name: loose[name] or plain[name] for name in names}
+    if "val" in plain.values():
+        return {name: None if _is_train_and_val(name) else split for name, split in plain.items()}
+    return plain
+
+
+def _is_train_and_val(name: str) -> bool:
+    own = words(name)
+    return "trainval" in own or {"train", "val"} <= set(map(split_of, own))
+
+
+def _described(sheet: Sheet, role: _Roles) -> str:
+    parts = [f"images in {sheet.title(sheet.image)}", f"labels in {listed(map(sheet.title, role.labels))}"]
+    parts += [
+        f"{noun} in {sheet.title(column)}"
+        for noun, column in (("splits", role.split), ("groups", role.group))
+        if column is not None
+    ]
+    return "; ".join(parts)

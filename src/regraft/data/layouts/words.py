@@ -1,0 +1,135 @@
+"""What the names of folders, files and columns say."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+from functools import lru_cache
+
+from regraft.data.suffixes import IMAGE_SUFFIXES
+from regraft.data.table import Split
+
+
+def vocabulary(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_SPLIT_WORDS: dict[str, Split] = {
+    **dict.fromkeys(vocabulary("train training trainset trainingset trainval traindata trn"), "train"),
+    **dict.fromkeys(vocabulary("val valid validation validate validating valset validset"), "val"),
+    **dict.fromkeys(vocabulary("validationset valdata dev eval evaluation"), "val"),
+    **dict.fromkeys(vocabulary("test tests testing testset testingset testdata holdout"), "test"),
+}
+# "photos" beside "drawings" is a class, whereas "images" never is.
+NEVER_A_CLASS = vocabulary("image images img imgs jpegimages data dataset datasets")
+_CONTAINERS = NEVER_A_CLASS | vocabulary(
+    "photo photos picture pictures pics files folder set split all jpg jpeg png zip tar gz tgz"
+)
+_TABLE_WORDS = vocabulary(
+    "label labels annotations list metadata classes csv tsv txt json jsonl xlsx parquet"
+)
+_SERIES = _CONTAINERS | vocabulary(
+    "part batch fold shard chunk day week session run cam camera site patient subject case video clip"
+)
+_UNLABELLED = vocabulary("unlabelled unlabeled unsorted pred predict prediction predictions inference")
+_ANNOTATIONS = vocabulary(
+    "mask masks annotation annotations segmentation segmentations trimaps labels gt groundtruth ground truth "
+    "thumbnails thumbs"
+)
+_ASIDES = vocabulary(
+    "sample samples example examples extra demo docs figures plots assets results output outputs submission"
+)
+
+
+def nfc(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def suffix_of(name: str) -> str:
+    dot = name.rfind(".")
+    return name[dot:].lower() if dot >= 0 else ""
+
+
+def is_image(name: str) -> bool:
+    return suffix_of(name) in IMAGE_SUFFIXES
+
+
+def natural_order(text: str) -> tuple[list[str | tuple[int, str]], str]:
+    """A sort key under which 2 comes before 10."""
+    pieces = re.split(r"([0-9]+)", text.casefold())
+    return [(len(p.lstrip("0")), p.lstrip("0")) if i % 2 else p for i, p in enumerate(pieces)], text
+
+
+def listed(names: Iterable[str], most: int = 6) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+@lru_cache(maxsize=4096)
+def words(name: str) -> tuple[str, ...]:
+    """'TrainImages_2' gives ('train', 'images'): numbers and punctuation only divide."""
+    return tuple(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+
+
+def split_of(name: str) -> Split | None:
+    """The split that a word of the name stands for. 'bullet_train' has one too: see `is_plain_split`."""
+    found = {_SPLIT_WORDS[word] for word in words(name) if word in _SPLIT_WORDS}
+    if found == {"train", "val"}:
+        return "train"
+    return found.pop() if len(found) == 1 else None
+
+
+def is_plain_split(name: str) -> bool:
+    """Whether the name says a split and nothing more, as 'Validation_Images' and 'test1' do."""
+    rest = set(words(name)).difference(_SPLIT_WORDS, _CONTAINERS, _TABLE_WORDS)
+    return split_of(name) is not None and not rest
+
+
+def without_split(name: str) -> str:
+    """'train_cats' gives 'cats'."""
+    pieces = re.split(r"([\W_]+|(?<=[a-z])(?=[A-Z]))", name)
+    return "".join(piece for piece in pieces if piece.casefold() not in _SPLIT_WORDS).strip(" _-.")
+
+
+def splits_of_paths(paths: Iterable[str], classes: Collection[str] = ()) -> dict[str, Split | None]:
+    """The split that each path names. A word inside a longer name counts if all the paths are split so."""
+    parts = {path: [part for part in nfc(path).split("/") if part not in classes] for path in paths}
+    if any("invalid" in words(path) for path in parts):
+        parts = {path: [part for part in own if part.casefold() != "valid"] for path, own in parts.items()}
+
+    def innermost(names: Iterable[str]) -> Split | None:
+        return next(filter(None, map(split_of, reversed(list(names)))), None)
+
+    loose = {path: innermost(own) for path, own in parts.items()}
+    if None not in loose.values() and len(set(loose.values())) > 1:
+        return loose
+    return {path: innermost(filter(is_plain_split, own)) for path, own in parts.items()}
+
+
+def is_container(name: str) -> bool:
+    """A name such as 'images', 'batch_2' or '2024-05-01', which tells nothing about what is in the pictures."""
+    own = words(name)
+    if not own:
+        return bool(re.fullmatch(r"(19|20)\d\d([-_.]?)[01]\d\2[0-3]\d", name))
+    return _CONTAINERS.issuperset(own) or (own[-1] in _SERIES and name[-1].isdigit())
+
+
+def is_unlabelled(name: str) -> bool:
+    return not _UNLABELLED.isdisjoint(words(name))
+
+
+def is_aside(name: str) -> bool:
+    """A name such as 'samples': not a class when it stands beside the data proper."""
+    return is_unlabelled(name) or _says_only(name, _ASIDES)
+
+
+def is_annotation(name: str) -> bool:
+    return _says_only(name, _ANNOTATIONS)
+
+
+def _says_only(name: str, topic: frozenset[str]) -> bool:
+    rest = set(words(name)).difference(_CONTAINERS, _SPLIT_WORDS)
+    return bool(rest) and rest <= topic
