@@ -9,9 +9,11 @@ import typer
 from regraft.cli.compare import compare
 from regraft.cli.evaluate import evaluate
 from regraft.cli.explain import explain
+from regraft.cli.export import export
 from regraft.cli.inspect import inspect
 from regraft.cli.predict import predict
 from regraft.cli.scan import scan
+from regraft.cli.serve import serve
 from regraft.errors import RegraftError
 from regraft.terminal import printable
 from regraft.version import __version__
@@ -22,6 +24,8 @@ app.command()(evaluate)
 app.command()(explain)
 app.command()(inspect)
 app.command()(compare)
+app.command()(export)
+app.command()(serve)
 
 
 def _show_version(asked: bool) -> None:
@@ -47,6 +51,11 @@ def main() -> None:
         app(prog_name="regraft")
     except RegraftError as error:
         _fail(str(error))
+    except ModuleNotFoundError as error:  # an install that only serves leaves out PyTorch and what needs it
+        _fail(
+            f"This needs {error.name}, which is not installed. Without PyTorch, only predict, evaluate and "
+            'serve work, on an .onnx file. For the rest, run in a clone of regraft: pip install ".[onnx]"'
+        )
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else str(error)
         _fail(f"{error.filename or 'A file'}: {cause}. Check the path, its permissions and the free space.")

@@ -47,7 +47,7 @@ class OnnxEngine:
     ) -> Scores:
         """One or more uint8 inputs (S, S, 3), as `View.pixels` makes them."""
         if not self.batched:
-            # The file resizes and crops what it is given. Inside this frame, both leave the pixels as they are.
+            # The file resizes and crops what it is given. In this frame, both leave the pixels alone.
             margin = self._view.resize - self._view.size
             frame = (margin // 2, margin - margin // 2)
             pixels = [np.pad(square, (frame, frame, (0, 0))) for square in pixels] if margin else pixels
@@ -107,7 +107,7 @@ def _open_session(path: Path, device: str | None) -> Any:
     options.intra_op_num_threads = _CORES
     # Threads that spin while idle take the cores from the other lanes and from decoding.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    # A stranger's model may name other files as its weights. Nothing lies under a plain file, so none is found.
+    # A stranger's model may name other files as its weights. Under a plain file, none can be found.
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", os.path.realpath(runtime.__file__)
     )
