@@ -60,11 +60,7 @@ def tidy(grid: Iterable[list[str]]) -> Grid:
 
 def _parse(content: bytes, suffix: str) -> dict[str, Grid]:
     if suffix in _WORKBOOK_SUFFIXES:
-        from python_calamine import CalamineWorkbook
-
-        book = CalamineWorkbook.from_filelike(io.BytesIO(content))
-        sheets = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
-        return {name: [list(map(cell_text, row)) for row in rows] for name, rows in sheets.items()}
+        return _workbook(content, suffix)
     if suffix == ".parquet":
         from pyarrow import parquet
 
@@ -75,6 +71,21 @@ def _parse(content: bytes, suffix: str) -> dict[str, Grid]:
     if suffix == ".json" or suffix in _JSON_LINES_SUFFIXES:
         raise ValueError("it does not begin as a JSON object or list does")
     return {"": _delimited(text)}
+
+
+def _workbook(content: bytes, suffix: str) -> dict[str, Grid]:
+    from python_calamine import CalamineWorkbook
+
+    book = CalamineWorkbook.from_filelike(io.BytesIO(content), load_merged_cells=suffix != ".ods")
+    grids = {}
+    for name in book.sheet_names:
+        sheet = book.get_sheet_by_name(name)
+        grid = grids[name] = [list(map(cell_text, row)) for row in sheet.to_python(skip_empty_area=False)]
+        # A label merged down beside several files belongs to each of them.
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+            for row in grid[top + 1 : bottom + 1]:
+                row[left : left + 1] = grid[top][left : left + 1]
+    return grids
 
 
 def _literal(text: str) -> object:
@@ -103,11 +114,10 @@ def _delimited(text: str) -> Grid:
     import clevercsv
 
     lines = io.StringIO(text, newline=None).readlines()
-    # The end of a file is free of titles and comments.
-    tail = [line for line in lines[-4 * SNIFFED_LINES :] if line.strip()][-SNIFFED_LINES:]
-    dialect = (
-        clevercsv.Sniffer().sniff("".join(line[:2000] for line in tail), delimiters=",;\t|") if tail else None
-    )
+    # Titles stand at the top, so the end shows the dialect best.
+    tail = [line[:2000] for line in lines[-4 * SNIFFED_LINES :] if line.strip()]
+    sample = "".join(([line for line in tail if not line.startswith("#")] or tail)[-SNIFFED_LINES:])
+    dialect = clevercsv.Sniffer().sniff(sample, delimiters=",;\t|") if sample else None
     if dialect is None or not dialect.delimiter:
         return _space_separated(lines)
     rows = csv.reader(lines, delimiter=dialect.delimiter, skipinitialspace=True)

@@ -7,8 +7,8 @@ from typing import Any
 from regraft.errors import SettingsError
 
 
-def _option(text: str, **metadata: object) -> Any:
-    return field(default=None, metadata={"help": text, **metadata})
+def _option(text: str) -> Any:
+    return field(default=None, metadata={"help": text})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,9 @@ class DataOptions:
     split_column: str | None = _option("The table's column of train, val and test, or 'none'.")
     group_column: str | None = _option("The table's column of patients, videos or the like, or 'none'.")
     multilabel: bool | None = _option("Whether a table may give an image several labels.")
-    image_root: str | Path | None = _option("The folder or archive of a table's images.", flag_type=str)
+    image_root: str | Path | None = field(
+        default=None, metadata={"help": "The folder or archive of a table's images.", "flag_type": str}
+    )
     label_pattern: str | None = _option("A regular expression whose (group) takes the label from a path.")
     group_pattern: str | None = _option("A regular expression whose (group) takes the group from a path.")
 

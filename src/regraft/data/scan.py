@@ -76,7 +76,8 @@ def _scan(data: object, options: DataOptions) -> ImageTable:
         raise DataError(f"Cannot read a {type(data).__name__}. Pass a path, a DataFrame or a Dataset.")
     cause = "this is not data that regraft reads" if os.path.exists(path) else "no such file or folder"
     raise DataError(
-        f"{path or repr(path)}: {cause}. Pass a folder of images, a zip or tar archive, or a table such as a CSV file."
+        f"{path or repr(path)}: {cause}. "
+        "Pass a folder of images, a zip or tar archive, or a table such as a CSV file."
     )
 
 
@@ -95,10 +96,11 @@ def _scan_folder(root: str, options: DataOptions) -> ImageTable:
             " ".join([f"{images.root}: there are no images here. Check the path.", *images.notes])
         )
     if not reading.samples:
+        found = f"{counted(images.count(), 'image')}, such as {next(images.names())}"
+        tables = f" To use {listed(listing.tables, 3)}, pass --labels-from and --label-column."
         raise DataError(
-            f"{root}: nothing labels its {counted(images.count(), 'image')}, such as {next(images.names())}. Put each "
-            "class in a folder of its own, add a table of file names and labels, or pass --class-level or "
-            "--label-pattern."
+            f"{root}: nothing labels its {found}. Put each class in a folder of its own, add a table of file "
+            f"names and labels, or pass --class-level or --label-pattern.{tables if listing.tables else ''}"
         )
     reading = replace(reading, notes=[*reading.notes, *images.notes], seen=max(reading.seen, images.count()))
     return _table_of(reading, root, display_names(root, listing))
@@ -107,7 +109,8 @@ def _scan_folder(root: str, options: DataOptions) -> ImageTable:
 def _scan_table(grids: dict[str, Grid], path: str, options: DataOptions) -> ImageTable:
     if options.labels_from or options.class_level or options.label_pattern:
         raise SettingsError(
-            f"{path} is a table, but --labels-from, --class-level and --label-pattern are for folders. Drop the flag."
+            f"{path} is a table, but --labels-from, --class-level and --label-pattern are for folders. "
+            "Drop the flag."
         )
     folder, name = os.path.split(path)
     root = _image_root(options, folder) if options.image_root else folder

@@ -120,10 +120,11 @@ class _Tar(Archive):
         return file.read(size)
 
     def _spooled_to(self, end: int) -> IO[bytes]:
-        """A compressed stream cannot jump back cheaply, so what has been passed is kept in a nameless file."""
+        """A compressed stream cannot jump back cheaply, so what it has passed goes to a nameless file."""
         if self._spool is None:
             cache_dir().mkdir(parents=True, exist_ok=True)  # the system's temporary folder may be in memory
-            self._spool = self._open_files.enter_context(tempfile.TemporaryFile(dir=cache_dir()))  # noqa: SIM115
+            spool = tempfile.TemporaryFile(dir=cache_dir())  # noqa: SIM115
+            self._spool = self._open_files.enter_context(spool)
         self._stream.seek(self._spool.seek(0, os.SEEK_END))
         while self._spool.tell() < end and (chunk := self._stream.read(1 << 20)):
             self._spool.write(chunk)

@@ -55,7 +55,7 @@ def labels_from_flags(sheet: Sheet, columns: Sequence[int]) -> list[Labels]:
 def cell_reader(
     cells: Collection[str], sheet: Sheet, column: int, multilabel: bool | None
 ) -> Callable[[str], tuple[str, ...]]:
-    """How to divide a cell into labels, judged from `cells`, the distinct values of that column in all tables."""
+    """How to divide a cell into labels, judged from `cells`, that column's values in all tables."""
     if broken := next((cell for cell in cells if "\n" in cell), None):
         raise DataError(
             f"{sheet.path}: the label {broken[:40]!r} runs over several lines. Close its quotation mark."
@@ -69,7 +69,8 @@ def cell_reader(
         if divides is None:
             example = min(cell for cell in plain if found in cell)
             raise DataError(
-                f"{sheet.path}: {example!r} may be one label or several. Pass --no-multilabel or --multilabel."
+                f"{sheet.path}: {example!r} may be one label or several. "
+                "Pass --no-multilabel or --multilabel."
             )
         separator = found if divides else None
 
@@ -101,7 +102,7 @@ def _divides(cells: set[str], separator: str, is_plural: bool) -> bool | None:
     alone = {own[0] for own in pieces if len(own) == 1}
     several = [own for own in pieces if len(own) > 1]
     uses = Counter(piece for own in pieces for piece in set(own))
-    # Labels mix freely, so they make more combinations than there are labels; the words of class names do not.
+    # Labels mix freely, so there are more combinations than labels; the words of class names do not.
     recombined = len(pieces) > len(uses)
     if several and 2 * sum(alone.issuperset(own) for own in several) >= len(several):
         return True

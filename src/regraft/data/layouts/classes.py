@@ -7,7 +7,7 @@ from dataclasses import replace
 from regraft.data.grid import parse_grids, table_bytes
 from regraft.data.layouts.listing import Listing
 from regraft.data.layouts.reading import Reading
-from regraft.data.layouts.words import listed, natural_order, nfc, split_of, words
+from regraft.data.layouts.words import listed, loosely, natural_order, nfc, split_of
 from regraft.errors import DataError
 
 NAMES_FILE = "cat_to_name.json"
@@ -20,12 +20,12 @@ def reconciled(reading: Reading, origin: str) -> Reading:
     strangers = {label for labels, _ in pairs for label in labels} - trained if trained else set()
     alike = defaultdict(list)
     for label in sorted(trained):
-        alike[_loosely(label)].append(label)
-    renamed = {label: own[0] for label in strangers if len(own := alike.get(_loosely(label), [])) == 1}
+        alike[loosely(label)].append(label)
+    renamed = {label: own[0] for label in strangers if len(own := alike.get(loosely(label), [])) == 1}
     strangers -= renamed.keys()
     if strangers and not renamed and all(trains or strangers.issuperset(labels) for labels, trains in pairs):
         raise DataError(
-            f"{origin}: the splits have no class in common: train has {listed(sorted(trained), 3)}, and the others "
+            f"{origin}: the splits have no class in common: train has {listed(sorted(trained), 3)}; the rest "
             f"have {listed(sorted(strangers), 3)}. Spell them alike, or pass the training data alone."
         )
     notes = [f"{label!r} is taken for {renamed[label]!r}." for label in sorted(renamed)[:3]]
@@ -38,11 +38,6 @@ def reconciled(reading: Reading, origin: str) -> Reading:
     if renamed:
         samples = [replace(s, labels=tuple({renamed.get(x, x): 0 for x in s.labels})) for s in samples]
     return replace(reading, samples=samples, notes=[*reading.notes, *notes])
-
-
-def _loosely(label: str) -> str:
-    is_plain = bool(words(label)) and "-" not in (label[0], label[-1])  # 'A-' is not 'A'
-    return " ".join(label.casefold().replace("_", " ").replace("-", " ").split()) if is_plain else label
 
 
 def display_names(root: str, listing: Listing | None) -> dict[str, str]:

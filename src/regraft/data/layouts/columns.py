@@ -20,11 +20,11 @@ _SPLIT_WORDS = vocabulary("split splits set subset partition usage")
 # The widest group comes first: a patient's lesions belong together.
 _GROUP_WORDS = ("group", "patient", "subject", "specimen", "video", "lesion")
 _REMARK_WORDS = vocabulary(
-    "note notes remark remarks comment comments description caption url link author photographer license licence "
-    "annotator annotation created updated date time timestamp width height fold kfold xmin xmax ymin ymax bbox "
-    "hash checksum bytes"
+    "note notes remark remarks comment comments description caption url link author photographer license "
+    "licence annotator annotation created updated date time timestamp width height fold kfold xmin xmax ymin "
+    "ymax bbox hash checksum bytes"
 )
-_PREDICTION_WORDS = vocabulary("probability predicted prediction suggested unfamiliar")
+_PREDICTION_WORDS = vocabulary("probability predicted prediction suggested unfamiliar corrected")
 
 
 def holds_predictions(sheet: Sheet) -> bool:
@@ -62,8 +62,8 @@ def read_splits(sheet: Sheet, column: int) -> list[Split | None]:
         return [flagged if flag_of(cell) else other for cell in cells]
     if unknown := sorted(cell for cell in set(cells) if cell and not split_of(cell)):
         raise DataError(
-            f"{sheet.path}: {sheet.title(column)} holds {listed(map(repr, unknown))}, which is not train, val or "
-            "test. Correct it, or pass --split-column none."
+            f"{sheet.path}: {sheet.title(column)} holds {listed(map(repr, unknown))}, which is not train, "
+            "val or test. Correct it, or pass --split-column none."
         )
     return list(map(split_of, cells))
 
@@ -111,6 +111,11 @@ def named_labels(sheet: Sheet, taken: Collection[int | None] = ()) -> list[int]:
 def label_columns(sheet: Sheet, taken: Collection[int | None], known: Collection[str]) -> list[int]:
     """One column of labels, several of 0 and 1, or none. `known` are the classes that folders give."""
     candidates = named_labels(sheet, taken) or _candidates(sheet, taken)
+    if len(candidates) == 1 and _spills_over(sheet, candidates[0]):
+        raise DataError(
+            f"{sheet.path}: some rows go on past {sheet.title(candidates[0])}. Put quotation marks around a "
+            "cell with several labels, or pass --label-column to ignore the rest."
+        )
     if len(candidates) < 2 or (
         sheet.header and all(is_flags(sheet.columns[column]) for column in candidates)
     ):
@@ -127,6 +132,14 @@ def label_columns(sheet: Sheet, taken: Collection[int | None], known: Collection
         f"{sheet.path}: the labels may be in {listed(map(sheet.title, candidates), 20)}. "
         "Name one with --label-column, or several 0/1 columns with commas between them."
     )
+
+
+def _spills_over(sheet: Sheet, column: int) -> bool:
+    """Whether an unnamed column follows that only some rows fill, as after a comma in an unquoted cell."""
+    after = column + 1
+    if after in (len(sheet.columns), sheet.image) or not sheet.is_unnamed(after):
+        return False
+    return any(sheet.columns[after]) and not all(map(str.isdigit, sheet.columns[after]))
 
 
 def _free(sheet: Sheet, taken: Collection[int | None]) -> list[int]:

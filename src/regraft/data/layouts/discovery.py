@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -20,9 +21,14 @@ from regraft.data.options import DataOptions
 from regraft.data.records import Grid
 from regraft.errors import DataError
 
+MAX_TABLES_IN_A_FOLDER = 200
+
+Problems = dict[str, DataError]  # by the name of the table
+
 # What regraft, a competition or the author wrote about the data, rather than its labels.
 _NOT_LABELS = re.compile(
-    r"(^|/)(history\.csv|(readme|licen[cs]e|cat_to_name)[^/]*|[^/]*(corrections|predictions|submission)[^/]*)$",
+    r"(^|/)(history\.csv|(readme|licen[cs]e|cat_to_name)[^/]*"
+    r"|[^/]*(corrections|predictions|submission)[^/]*)$",
     re.IGNORECASE,
 )
 
@@ -43,7 +49,7 @@ def read_listing(listing: Listing, images: Listing, options: DataOptions) -> Rea
     finder = ImageFinder(images.root, images)
     tables, problems = _find_tables(listing, finder, options)
     if options.wants_table and not tables:
-        raise problems[0] if problems else _no_table(listing, options)
+        raise next(iter(problems.values())) if problems else _no_table(listing, options)
     by_folder: Reading | DataError
     try:
         by_folder = read_folders(images)
@@ -55,9 +61,10 @@ def read_listing(listing: Listing, images: Listing, options: DataOptions) -> Rea
         return reading if tables_gave_labels else label_by_names(listing, reading) or reading
 
     if tables and (rows := read_tables(tables, finder, options)).sources:
-        if problems:  # the labels of a whole split may be in it
-            raise problems[0]
-        return _noting_unused(reading_of(rows, listing.root, options.multilabel), tables, rows.used)
+        if broken := [name for name in problems if splits_of_paths([name])[name]]:
+            raise problems[broken[0]]  # a whole split would go missing
+        reading = reading_of(rows, listing.root, options.multilabel)
+        return _noting_unused(reading, tables, rows.used, [*problems.values()])
     if isinstance(by_folder, DataError):
         raise by_folder
     # A lone folder may be a class, but is more often a wrapper around names such as cat.12.jpg.
@@ -65,7 +72,7 @@ def read_listing(listing: Listing, images: Listing, options: DataOptions) -> Rea
     unlabelled = replace(by_folder, samples=[], open_folders=by_folder.open_folders | inside)
     reading = label_by_names(listing, unlabelled) or by_folder
     if problems and len(reading.classes()) < 2:
-        raise problems[0]
+        raise next(iter(problems.values()))
     return _with_tables(reading, tables, finder, options, problems) if reading.samples else reading
 
 
@@ -82,18 +89,17 @@ def tables_in(
     ]
 
 
-def _find_tables(
-    listing: Listing, finder: ImageFinder, options: DataOptions
-) -> tuple[list[Table], list[DataError]]:
+def _find_tables(listing: Listing, finder: ImageFinder, options: DataOptions) -> tuple[list[Table], Problems]:
     """The tables that name the images, and what is wrong with those that might but cannot be read."""
-    tables, problems = [], []
+    tables: list[Table] = []
+    problems: Problems = {}
     for name in _candidates(listing, options.labels_from):
         path = listing.path(name)
         try:
             found = tables_in(parse_grids(listing.read(name), path), name, path, finder, options)
         except DataError as problem:
             if options.labels_from or suffix_of(name) not in (".txt", ".json") or _sounds_like_labels(name):
-                problems.append(problem)
+                problems[name] = problem
             continue
         tables += [
             table for table in found if options.labels_from or _is_about_the_images(table.sheet, finder)
@@ -109,9 +115,12 @@ def _candidates(listing: Listing, wanted: str | None) -> Iterator[str]:
     elif names := [name for name in listing.tables if not _NOT_LABELS.search(name)]:
         # Boxes and captions come as one small file for each image.
         stems = {file.rpartition(".")[0] for files in listing.images.values() for file in files}
+        crowds = Counter(name.rpartition("/")[0] for name in names)
         for name in names:
-            stem = name.rpartition("/")[2].rpartition(".")[0]
-            if _sounds_like_labels(stem) or not (stem in stems or is_image(stem)):
+            folder, _, file = name.rpartition("/")
+            stem = file.rpartition(".")[0]
+            is_sidecar = stem in stems or is_image(stem) or crowds[folder] > MAX_TABLES_IN_A_FOLDER
+            if not is_sidecar or (stem.isalpha() and _sounds_like_labels(stem)):
                 yield name
 
 
@@ -136,29 +145,33 @@ def _with_tables(
     tables: list[Table],
     finder: ImageFinder,
     options: DataOptions,
-    problems: list[DataError],
+    problems: Problems,
 ) -> Reading:
     """The images have their labels already, so a table that makes no sense is noted and passed over."""
     used: list[str] = []
+    doubts = list(problems.values())
     if tables:
         try:
             rows = read_tables(tables, finder, options, reading.classes())
+            doubts += rows.doubts
             if rows.rows and rows.used:
                 reading, used = supplemented(reading, rows, finder.root), rows.used
         except DataError as problem:
             if isinstance(problem, Contradiction) or options.split_column or options.group_column:
                 raise
-            problems = [*problems, problem]
+            doubts.append(problem)
     elif options.split_column or options.group_column or options.image_column:
         raise _no_table(finder.listing, options)
-    notes = [f"Passed over {problem}" for problem in problems[:3]]
-    return _noting_unused(replace(reading, notes=[*reading.notes, *notes]), tables, used)
+    return _noting_unused(reading, tables, used, doubts)
 
 
-def _noting_unused(reading: Reading, tables: list[Table], used: list[str]) -> Reading:
+def _noting_unused(
+    reading: Reading, tables: list[Table], used: list[str], doubts: list[DataError]
+) -> Reading:
+    notes = [f"Passed over {doubt}" for doubt in doubts[:3]]
     if unused := [table.name for table in tables if table.name not in used]:
-        reading.notes.append(f"Nothing is taken from {listed(unused)}.")
-    return reading
+        notes.append(f"Nothing is taken from {listed(unused)}.")
+    return replace(reading, notes=[*reading.notes, *notes])
 
 
 def _no_table(listing: Listing, options: DataOptions) -> DataError:

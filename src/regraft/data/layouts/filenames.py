@@ -27,8 +27,8 @@ MIN_IMAGES_PER_NAME = 2
 
 # Cameras and programs begin their file names with these.
 _DEVICE_WORDS = vocabulary(
-    "img image images dsc dscn dscf dsci dcim pxl mvimg imgp cimg pict gopr dji sam wp win vid pano burst photo "
-    "pic picture snapshot capture frame scan file download untitled unnamed "
+    "img image images dsc dscn dscf dsci dcim pxl mvimg imgp cimg pict gopr dji sam wp win vid pano burst "
+    "photo pic picture snapshot capture frame scan file download untitled unnamed "
     "tile patch crop slide patient subject id aug copy"
 )
 _APPS = vocabulary("screenshot screen whatsapp whats received fb dsc img")
@@ -105,8 +105,8 @@ def _classes_in(stems: list[str], origin: str, insist: bool) -> set[str]:
     if len(longer) > len(counts) or len(set(filter(None, map(split_of, counts)))) > 1:
         raise DataError(
             f"{origin}: the file names may hold labels, but it is unclear which part is the label "
-            f"({listed(sorted(longer))}). Pass --labels-from names to take what stands before the first digit, "
-            "or a --label-pattern such as '([^/]+)_\\d+\\.'."
+            f"({listed(sorted(longer))}). Pass --labels-from names to take what stands before the first "
+            "digit, or a --label-pattern such as '([^/]+)_\\d+\\.'."
         )
     return set(counts)
 

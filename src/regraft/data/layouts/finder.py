@@ -13,8 +13,6 @@ from regraft.data.layouts.words import is_image, is_plain_split, listed, nfc, sp
 from regraft.data.table import Sample, Split
 from regraft.errors import DataError
 
-PROBED_ROWS = 200
-
 _WEB_ADDRESS = re.compile(r"\w+://|/data/(upload|local-files)/")
 _UPLOAD_PREFIX = re.compile(
     r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)"
@@ -28,7 +26,7 @@ def as_path(cell: str) -> str:
 
 
 class ImageFinder:
-    """Finds images under one root. Without a listing, it walks the root only when a path does not lead there."""
+    """Finds images under one root. Without a listing, it walks the root only if a path leads nowhere."""
 
     def __init__(self, root: str, listing: Listing | None = None) -> None:
         self.root = root
@@ -46,11 +44,11 @@ class ImageFinder:
         cells: Sequence[str],
         folder: str,
         splits: Sequence[Split | None],
-        hints: Sequence[Sequence[str]],
+        labels: Sequence[str] | None,
     ) -> list[Sample | None]:
         """The image of each row of a table that lies in `folder`.
 
-        Where several files share a name, the row's split or its cell in one of the `hints` columns tells which.
+        Where several files share a name, a folder named for the row's label or split tells which.
         """
         paths = [as_path(cell) for cell in cells]
         exact = {path: name for path in set(paths) if (name := self._exact(path, folder))}
@@ -58,9 +56,10 @@ class ImageFinder:
         sought = [row for row, path in enumerate(paths) if path and path not in exact]
         scope = folder if sought and any(own.startswith(folder) for own in self.listing.images) else ""
         options = {row: self._candidates(paths[row]) for row in sought}
-        if any(len(names) > 1 for names in options.values()):
-            options = self._by_hint(options, paths, hints)
-        options = {row: [name for name in names if name.startswith(scope)] for row, names in options.items()}
+        if labels and any(len(names) > 1 for names in options.values()):
+            options = self._by_label(options, paths, labels)
+        if scope:
+            options = {row: [name for name in own if name.startswith(scope)] for row, own in options.items()}
         if any(len(names) > 1 for names in options.values()):
             options = self._by_split(options, splits)
         found = self._settle(options, paths, set(exact.values()))
@@ -117,24 +116,21 @@ class ImageFinder:
             _key(_UPLOAD_PREFIX.sub("", f"/{file}")[1:]), []
         )
 
-    def _by_hint(
-        self, options: dict[int, list[str]], paths: list[str], hints: Sequence[Sequence[str]]
+    def _by_label(
+        self, options: dict[int, list[str]], paths: list[str], labels: Sequence[str]
     ) -> dict[int, list[str]]:
-        def inside(column: Sequence[str], row: int) -> list[str]:
-            return self._by_parent.get((_folded(column[row]), _key(paths[row].rpartition("/")[2])), [])
-
-        probed = list(options)[:: max(1, len(options) // PROBED_ROWS)]
-        for column in hints:
-            if 2 * sum(bool(inside(column, row)) for row in probed) > len(probed):
-                return {
-                    row: names if "/" in paths[row] else inside(column, row) for row, names in options.items()
-                }
-        return options
+        narrowed = {
+            row: names
+            if "/" in paths[row]
+            else self._by_parent.get((_folded(labels[row]), _key(paths[row])), [])
+            for row, names in options.items()
+        }
+        return narrowed if 2 * sum(map(bool, narrowed.values())) > len(narrowed) else options
 
     def _by_split(
         self, options: dict[int, list[str]], splits: Sequence[Split | None]
     ) -> dict[int, list[str]]:
-        """If the splits tell namesakes apart, they bind every row: test/5.jpg is no stand-in for train/5.jpg."""
+        """If splits tell namesakes apart, they bind all rows: test/5.jpg is no stand-in for train/5.jpg."""
         split_at = splits_of_paths(self.listing.images)
         narrowed = {
             row: [name for name in names if split_at[name[: name.rfind("/") + 1]] == (splits[row] or "train")]

@@ -14,6 +14,7 @@ from regraft.data.layouts.words import (
     is_plain_split,
     is_unlabelled,
     listed,
+    loosely,
     split_of,
     splits_of_paths,
     without_split,
@@ -66,7 +67,7 @@ class _FolderReader:
             self._read_classes(children, split)
 
     def _read_only_child(self, name: str, child: Node, split: Split | None) -> None:
-        if name in self.classes:
+        if loosely(name) in map(loosely, self.classes):
             self._place_class(name, child, split)
         elif is_plain_split(name) and split is None:
             self._read_split(child, split_of(name))
@@ -108,8 +109,8 @@ class _FolderReader:
             else:
                 raise self._doubt(
                     f"{children[name].path} may be a split, or a class like {others[named[0]].path}",
-                    f"If it is a class, pass --class-level {children[name].level}. If it is a split, keep only "
-                    "train, val and test folders at that level",
+                    f"If it is a class, pass --class-level {children[name].level}. If it is a split, keep "
+                    "only train, val and test folders at that level",
                 )
         if "train" in splits.values():
             training = {}
@@ -135,17 +136,20 @@ class _FolderReader:
             children = {name: child for name, child in children.items() if name not in spare}
         proper = {name: child for name, child in children.items() if not is_aside(name)}
         holders = {name: child for name, child in children.items() if _holds_splits(child)}
+        is_wrapper = len(proper) == 1 and bool(merged(proper.values()).branches())
 
-        if proper and all(map(is_container, proper)) and not (proper.keys() & self.classes.keys()):
+        if (
+            proper
+            and (is_wrapper or all(map(is_container, proper)))
+            and proper.keys().isdisjoint(self.classes)
+        ):
             self._descend(children, proper, split)
         elif holders and all(map(_holds_flat_splits, children.values())):
             for name, child in children.items():
                 for inner, node in child.children.items():
                     self._place_class(name, child, split_of(inner), node.all_folders())
-        elif len(holders) == 1 or (
-            len(children) == 1 and not self.classes and next(iter(children.values())).branches()
-        ):
-            self._descend(children, holders or children, split)
+        elif len(holders) == 1:
+            self._descend(children, holders, split)
         elif holders:
             paths = listed(child.path for child in holders.values())
             raise self._doubt(f"{paths} each hold a data set", "Pass one of them, or give --class-level")
@@ -167,7 +171,7 @@ class _FolderReader:
             if words(name) and NEVER_A_CLASS.issuperset(words(name)):
                 raise self._doubt(
                     f"{child.path} does not look like a class, but stands among {listed(children)}",
-                    f"Pass the folder that holds the classes, or --class-level {level} if these are the classes",
+                    f"Pass the folder that holds the classes, or --class-level {level} if these are they",
                 )
         divided = [child.children for child in children.values() if not child.loose]
         repeats = Counter(name for inner in divided for name in inner if not is_container(name))
@@ -214,7 +218,7 @@ class _FolderReader:
 
 
 def _split_folders(children: Folders) -> dict[str, Split]:
-    """A split's word in a longer name needs a witness: 'seg_train' has 'seg_test', 'bullet_train' has none."""
+    """A split's word in a longer name needs a witness, as 'seg_train' has in 'seg_test'."""
     marked = {name: split for name in children if (split := split_of(name))}
 
     def is_witness(name: str, other: str) -> bool:

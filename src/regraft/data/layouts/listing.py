@@ -18,7 +18,7 @@ class Listing:
     """Names are relative to the root, with forward slashes. A folder is '' or like 'a/b/'."""
 
     def __init__(self, root: str, *, searching: bool = False) -> None:
-        """With `searching`, the root is only a place to look in, so folders that cannot be listed are passed."""
+        """With `searching`, the root is only a place to look in, so a locked folder is no error."""
         self.root = root
         self.images: dict[str, list[str]] = {}
         self.tables: list[str] = []
@@ -136,5 +136,6 @@ class Listing:
 
 def _refuse(error: OSError) -> None:
     raise DataError(
-        f"{error.filename}: cannot list this folder ({error.strerror}). Put that right or move it out of the data."
+        f"{error.filename}: cannot list this folder ({error.strerror}). "
+        "Put that right or move it out of the data."
     ) from error

@@ -17,16 +17,16 @@ MIN_LONG_FORMAT_SHARE = 0.1
 def reading_of(rows: Rows, origin: str, multilabel: bool | None) -> Reading:
     merged, repeated = _one_row_each(rows.rows, origin)
     labelled = [row for row in merged.values() if row.labels is not None]
-    skipped = list(dict.fromkeys(rows.missing))
-    if not labelled and skipped:
+    missing = list(dict.fromkeys(rows.missing))
+    if not labelled and missing:
         raise DataError(
-            f"{origin}: no image of the table was found. {skipped[0].path} was {skipped[0].reason}. "
+            f"{origin}: no image of the table was found. {missing[0].path} was {missing[0].reason}. "
             "Pass the folder of the images as --image-root."
         )
     if repeated and multilabel is None and len(repeated) < MIN_LONG_FORMAT_SHARE * len(labelled):
         raise DataError(
-            f"{origin}: several rows give different labels to {listed(repeated, 3)}. Correct the table, or pass "
-            "--multilabel to keep all the labels or --no-multilabel to leave such images out."
+            f"{origin}: several rows give different labels to {listed(repeated, 3)}. Correct the table, or "
+            "pass --multilabel to keep all the labels or --no-multilabel to leave such images out."
         )
     from_paths = splits_of_paths(
         {_folder(row.image) for row in labelled}, {label for row in labelled for label in row.labels or ()}
@@ -35,16 +35,19 @@ def reading_of(rows: Rows, origin: str, multilabel: bool | None) -> Reading:
     # A split whose every row is empty or zero is waiting for its answers.
     answered = {sample.split for sample in samples if sample.labels}
     samples = sorted((s for s in samples if s.split in answered), key=lambda sample: sample.name.split("/"))
-    if multilabel is False:
-        skipped += [Skipped(s.path, "has several labels") for s in samples if len(s.labels) > 1]
+    if multilabel is None:
+        has_none = rows.has_flags and not all(sample.labels for sample in samples)
+        multilabel = has_none or any(len(sample.labels) > 1 for sample in samples)
+    ambiguous = [] if multilabel else [sample for sample in samples if len(sample.labels) > 1]
+    if not multilabel:
         samples = [sample for sample in samples if len(sample.labels) == 1]
     return Reading(
         samples=samples,
         source=_source(rows),
         notes=_split_notes(samples, labelled),
-        multilabel=bool(multilabel) or any(len(sample.labels) != 1 for sample in samples),
+        multilabel=multilabel,
         seen=len(merged),
-        skipped=skipped,
+        skipped=[*missing, *(Skipped(sample.path, "has several labels") for sample in ambiguous)],
     )
 
 
@@ -61,7 +64,7 @@ def supplemented(reading: Reading, rows: Rows, origin: str) -> Reading:
     classes = reading.classes()
     for row in merged.values():
         split = reading.open_folders.get(_folder(row.image))
-        if split and row.labels is not None:
+        if split and row.labels:
             label = names.get(row.labels, row.labels)
             if len(label) != 1 or label[0] not in classes:
                 raise _contradiction(origin, row, "no folder of that name")
@@ -79,13 +82,13 @@ class Contradiction(DataError):
 def _class_names(
     reading: Reading, rows: dict[str, Row], origin: str
 ) -> dict[tuple[str, ...], tuple[str, ...]]:
-    """The folder for each of the table's labels, which may be numbers or other spellings of the same classes."""
+    """The folder for each of the table's labels, which may number or respell the same classes."""
     classes = reading.classes()
     folder_of: dict[tuple[str, ...], tuple[str, ...]] = {}
     label_of: dict[tuple[str, ...], tuple[str, ...]] = {}
     for sample in reading.samples:
         row = rows.get(sample.name)
-        if row is None or row.labels is None:
+        if row is None or not row.labels:
             continue
         is_other_class = len(row.labels) != 1 or (row.labels[0] in classes and row.labels != sample.labels)
         folder = folder_of.setdefault(row.labels, sample.labels)
@@ -96,7 +99,7 @@ def _class_names(
 
 def _contradiction(origin: str, row: Row, folders_have: str) -> Contradiction:
     return Contradiction(
-        f"{origin}: {row.table} labels {row.image.name} {listed(map(repr, row.labels or ())) or 'nothing'}, but the "
+        f"{origin}: {row.table} labels {row.image.name} {listed(map(repr, row.labels or ()))}, but the "
         f"folders have {folders_have}. Pass --labels-from folders or --labels-from {row.table}."
     )
 
@@ -117,7 +120,7 @@ def _one_row_each(rows: Iterable[Row], origin: str) -> tuple[dict[str, Row], lis
     for row in by_table.values():
         first = merged.setdefault(row.image.name, row)
         if first is not row:
-            if None not in (first.labels, row.labels) and first.labels != row.labels:
+            if first.labels and row.labels and first.labels != row.labels:
                 raise DataError(
                     f"{origin}: {first.table} and {row.table} label {row.image.name} differently. "
                     "Name the right table with --labels-from."
@@ -129,8 +132,8 @@ def _one_row_each(rows: Iterable[Row], origin: str) -> tuple[dict[str, Row], lis
 def _joined(first: Row, row: Row, origin: str) -> Row:
     if first.split and row.split and first.split != row.split:
         raise DataError(
-            f"{origin}: {row.image.name} is in {first.split} by {first.table} and in {row.split} by {row.table}. "
-            "Keep it in one split, or name the tables to use with --labels-from."
+            f"{origin}: {row.image.name} is in {first.split} by {first.table} and in {row.split} by "
+            f"{row.table}. Keep it in one split, or name the tables to use with --labels-from."
         )
     labelled = first if first.labels or row.labels is None else row
     return replace(labelled, split=first.split or row.split, group=first.group or row.group)

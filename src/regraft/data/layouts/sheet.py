@@ -13,8 +13,8 @@ HEADER_ROWS = 30  # titles, comments and the header lie within these
 PROBED_ROWS = 1000
 
 _FILE_WORDS = vocabulary(
-    "image images img file filename filenames fname filepath path imagename imagepath imagefile imageid photo "
-    "picture pic url"
+    "image images img file filename filenames fname filepath path imagename imagepath imagefile imageid "
+    "photo picture pic url"
 )
 _IMAGE_WORDS = _FILE_WORDS | vocabulary("id name code index")
 _INDEX_NAME = re.compile(r"|Unnamed: \d+|__index_level_\d+__")

@@ -1,7 +1,7 @@
 """Tables of file names and labels, read into samples."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from regraft.data.layouts import columns
 from regraft.data.layouts.cells import Labels, cell_reader, is_flags, labels_from_flags
@@ -29,15 +29,17 @@ class Row:
     table: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rows:
-    rows: list[Row]
-    missing: list[Skipped]
-    sources: dict[str, str]  # for each table that has labels, which columns were taken for what
-    used: list[str]  # the tables that gave anything
+    rows: list[Row] = field(default_factory=list)
+    missing: list[Skipped] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)  # for each table with labels, the columns taken
+    used: list[str] = field(default_factory=list)  # the tables that gave anything
+    doubts: list[DataError] = field(default_factory=list)  # why a table's labels were passed over
+    has_flags: bool = False  # in 0/1 columns, no label is an answer; an empty cell alone is not
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Roles:
     labels: list[int]
     split: int | None
@@ -52,20 +54,21 @@ def read_tables(
     *,
     names_are_splits: bool = True,
 ) -> Rows:
-    """`known` are the classes that folders give, if any."""
+    """`known` are the classes that folders or names give; then a table need not give labels."""
     _check_chosen_columns(tables, options)
-    roles = [_roles(table.sheet, [other.sheet for other in tables], options, known) for table in tables]
+    result = Rows()
+    roles = _roles([table.sheet for table in tables], options, known, result.doubts)
+    result.has_flags = any(len(role.labels) > 1 for role in roles)
     labels = _labels(tables, roles, options)
     named = _splits_of_names([table.name for table in tables]) if names_are_splits else {}
-    result = Rows([], [], {}, [])
     for table, role, own in zip(tables, roles, labels, strict=True):
         sheet = table.sheet
         cells = sheet.columns[sheet.image]
         in_column = [None] * len(cells) if role.split is None else columns.read_splits(sheet, role.split)
         splits = [split or named.get(table.name) for split in in_column]
         groups = [""] * len(cells) if role.group is None else sheet.columns[role.group]
-        hints = [sheet.columns[column] for column in role.labels[:1]]
-        images = finder.find_all(cells, table.folder, splits, hints)
+        hint = sheet.columns[role.labels[0]] if len(role.labels) == 1 else None
+        images = finder.find_all(cells, table.folder, splits, hint)
         for cell, image, labelled, split, group in zip(cells, images, own, splits, groups, strict=True):
             if image:
                 result.rows.append(Row(image, labelled, split, nfc(group) or None, table.name))
@@ -89,24 +92,31 @@ def _check_chosen_columns(tables: Sequence[Table], options: DataOptions) -> None
             raise sheets[0].no_column(name, flag)
 
 
-def _roles(sheet: Sheet, sheets: Sequence[Sheet], options: DataOptions, known: Collection[str]) -> _Roles:
-    labels = columns.chosen_labels(sheet, options.label_column) if options.label_column else []
-    split = columns.split_column(sheet, options.split_column, labels)
-    group = columns.group_column(sheet, options.group_column, {*labels, split})
-    if not options.label_column and not _lacks_labels(sheet, sheets):
-        labels = columns.label_columns(sheet, {split, group}, known)
-        after = labels[0] + 1 if len(labels) == 1 else len(sheet.columns)
-        if (
-            after < len(sheet.columns)
-            and sheet.is_unnamed(after)
-            and after != sheet.image
-            and any(sheet.columns[after])
-        ):
-            raise DataError(
-                f"{sheet.path}: some rows go on past {sheet.title(labels[0])}. Put quotation marks around a cell "
-                "with several labels, or pass --label-column to ignore the rest."
-            )
-    return _Roles(labels, split, group)
+def _roles(
+    sheets: Sequence[Sheet], options: DataOptions, known: Collection[str], doubts: list[DataError]
+) -> list[_Roles]:
+    roles = []
+    for sheet in sheets:
+        labels = columns.chosen_labels(sheet, options.label_column) if options.label_column else []
+        split = columns.split_column(sheet, options.split_column, labels)
+        group = columns.group_column(sheet, options.group_column, {*labels, split})
+        if not options.label_column and not _lacks_labels(sheet, sheets):
+            try:
+                labels = columns.label_columns(sheet, {split, group}, known)
+            except DataError as doubt:
+                if not known:
+                    raise
+                if sheet.header:
+                    doubts.append(doubt)
+        roles.append(_Roles(labels, split, group))
+    # A table too short for its labels to repeat is like the longer one beside it.
+    pairs = list(zip(sheets, roles, strict=True))
+    like = {
+        (tuple(sheet.header), len(sheet.columns), sheet.image): r.labels for sheet, r in pairs if r.labels
+    }
+    for sheet, role in pairs if not known else ():
+        role.labels = role.labels or like.get((tuple(sheet.header), len(sheet.columns), sheet.image), [])
+    return roles
 
 
 def _lacks_labels(sheet: Sheet, sheets: Sequence[Sheet]) -> bool:
@@ -127,14 +137,12 @@ def _labels(tables: Sequence[Table], roles: Sequence[_Roles], options: DataOptio
     if single:
         cells = {cell for sheet, column in single for cell in sheet.columns[column]}
         read = cell_reader(cells, *single[0], options.multilabel)
-        # Among cells with several labels, an empty one says 'none of them'.
-        empty: Labels = () if options.multilabel or any(len(read(cell)) > 1 for cell in cells) else None
     found: list[list[Labels]] = []
     for table, role in zip(tables, roles, strict=True):
         if len(role.labels) > 1:
             found.append(labels_from_flags(table.sheet, role.labels))
         elif role.labels:
-            found.append([read(cell) or empty for cell in table.sheet.columns[role.labels[0]]])
+            found.append(list(map(read, table.sheet.columns[role.labels[0]])))
         else:
             found.append([None] * len(table.sheet.columns[0]))
     return found

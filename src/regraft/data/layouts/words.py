@@ -22,7 +22,7 @@ _SPLIT_WORDS: dict[str, Split] = {
 # "photos" beside "drawings" is a class, whereas "images" never is.
 NEVER_A_CLASS = vocabulary("image images img imgs jpegimages data dataset datasets")
 _CONTAINERS = NEVER_A_CLASS | vocabulary(
-    "photo photos picture pictures pics files folder set split all jpg jpeg png zip tar gz tgz"
+    "photo photos picture pictures pics files folder set split all jpg jpeg png zip tar gz tgz dcim"
 )
 _TABLE_WORDS = vocabulary(
     "label labels annotations list metadata classes csv tsv txt json jsonl xlsx parquet"
@@ -30,6 +30,7 @@ _TABLE_WORDS = vocabulary(
 _SERIES = _CONTAINERS | vocabulary(
     "part batch fold shard chunk day week session run cam camera site patient subject case video clip"
 )
+_DATE_OR_CAMERA = re.compile(r"(19|20)\d\d([-_.]?)[01]\d\2[0-3]\d|1\d\d[A-Z_][A-Z0-9_]{4}")
 _UNLABELLED = vocabulary("unlabelled unlabeled unsorted pred predict prediction predictions inference")
 _ANNOTATIONS = vocabulary(
     "mask masks annotation annotations segmentation segmentations trimaps labels gt groundtruth ground truth "
@@ -51,6 +52,11 @@ def suffix_of(name: str) -> str:
 
 def is_image(name: str) -> bool:
     return suffix_of(name) in IMAGE_SUFFIXES
+
+
+def loosely(label: str) -> str:
+    """The same for 'Sea_Lion' and 'sea lion', but not for 'A' and 'A-', nor for '1' and '-1'."""
+    return re.sub(r"(?<=\w)[-_ ]+(?=\w)", " ", label.casefold())
 
 
 def natural_order(text: str) -> tuple[list[str | tuple[int, str]], str]:
@@ -110,11 +116,11 @@ def splits_of_paths(paths: Iterable[str], classes: Collection[str] = ()) -> dict
 
 
 def is_container(name: str) -> bool:
-    """A name such as 'images', 'batch_2' or '2024-05-01', which tells nothing about what is in the pictures."""
+    """A name such as 'images', 'batch_2', '2024-05-01' or '100CANON': it says nothing of what is shown."""
+    if _DATE_OR_CAMERA.fullmatch(name):
+        return True
     own = words(name)
-    if not own:
-        return bool(re.fullmatch(r"(19|20)\d\d([-_.]?)[01]\d\2[0-3]\d", name))
-    return _CONTAINERS.issuperset(own) or (own[-1] in _SERIES and name[-1].isdigit())
+    return bool(own) and (_CONTAINERS.issuperset(own) or (own[-1] in _SERIES and name[-1].isdigit()))
 
 
 def is_unlabelled(name: str) -> bool:

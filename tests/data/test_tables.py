@@ -1,0 +1,311 @@
+import json
+
+import pandas as pd
+import pytest
+from data_files import fill, labels_of, scanned, write, write_text
+
+from regraft.data.grid import read_grid
+from regraft.errors import DataError
+
+PETS = {"01": "cat", "02": "dog", "03": "cat", "04": "dog", "05": "cat", "06": "dog"}
+EXPECTED = {f"images/{stem}.jpg": f"train:{label}" for stem, label in PETS.items()}
+FILES = {f"{stem}.jpg": label for stem, label in PETS.items()}
+
+
+@pytest.fixture
+def pets(tmp_path):
+    return write(tmp_path, *EXPECTED)
+
+
+def lines(pattern, header=""):
+    rows = [
+        pattern.format(id=stem, label=x, n=n, number=int(x == "dog"))
+        for n, (stem, x) in enumerate(PETS.items())
+    ]
+    return "".join(f"{row}\n" for row in [header, *rows] if row)
+
+
+def column(values, name="label"):
+    return f"file,{name}\n" + "".join(
+        f'{file},"{value}"\n' for file, value in zip(FILES, values, strict=True)
+    )
+
+
+def label_studio(file, label):
+    result = [{"from_name": "animal", "type": "choices", "value": {"choices": [label]}}]
+    return {
+        "id": 1,
+        "data": {"image": f"/data/upload/3/0a1b2c3d-{file}"},
+        "annotations": [{"result": result}],
+    }
+
+
+TABLES = {
+    "plain.csv": lines("images/{id}.jpg,{label}", "path,label"),
+    "bare names.csv": lines("{id}.jpg,{label}", "photo,animal"),
+    "ids.csv": lines("{id},{label}", "id,breed"),
+    "ids without zeros.csv": lines("{id},{label}", "id,breed").replace("\n0", "\n"),
+    "headerless ids.csv": lines("{id},{label}"),
+    "headerless.csv": lines("images\\{id}.JPG,{label}"),
+    "label first.tsv": lines("{label}\t./images/{id}.jpg"),
+    "spaces.txt": lines("images/{id}.jpg   {label}", "# made by hand, in May"),
+    "title.csv": lines("{id}.jpg; {label} ", "Pets, sorted;\n;\nFile;Label"),
+    "index.csv": lines("{n},{id},{label}", ",id,animal"),
+    "row numbers.csv": lines("{n},{id}.jpg,{label}", "id,file,animal"),
+    "short header.txt": lines('"{id}.jpg" "{label}" {n}', '"label" "size"'),
+    "label wins.csv": lines("{id}.jpg,{number},{label},x", "file,indoors,Label,owner"),
+    "numbers and names.csv": lines("{id}.jpg,{number},{label}", "file,class_id,class_name"),
+    "remarks.csv": lines("{id}.jpg,{label},ok{number},640", "file,animal,notes,width"),
+    "another computer.csv": lines("C:\\Users\\me\\pets\\{id}.jpg,{label}", "file,label"),
+    "addresses.csv": lines("/data/local-files/?d=my%20pets/{id}.jpg,{label},1", "image,choice,annotator"),
+    "one-hot.csv": "filename, cat, dog, Unlabeled\n"
+    + "".join(f"{file}, {int(x == 'cat')}, {int(x == 'dog')}, 0\n" for file, x in FILES.items()),
+    "boxes.csv": lines("{id}.jpg,{label},1,2\n{id}.jpg,{label},3,4", "filename,class,xmin,ymin"),
+    "lines.jsonl": lines('{{"file_name": "{id}.jpg", "label": "{label}"}}'),
+    "dict.txt": repr(FILES),
+    "assignment.txt": f"labels = {FILES!r}",
+    "mapping.json": json.dumps(FILES),
+    "id mapping.json": json.dumps(PETS),
+    "nested.json": json.dumps({stem: {"label": label, "size": 3} for stem, label in PETS.items()}),
+    "pairs.json": json.dumps({"version": 1, "labels": list(FILES.items())}),
+    "columns.json": json.dumps({"file": list(FILES), "label": list(FILES.values())}),
+    "pandas.json": pd.DataFrame({"file": list(FILES), "label": list(FILES.values())}).to_json(),
+    "by class.json": json.dumps({x: [f for f in FILES if FILES[f] == x] for x in ("cat", "dog")}),
+    "label studio.json": json.dumps([label_studio(*pair) for pair in FILES.items()]),
+    "coco.json": json.dumps(
+        {
+            "images": [{"id": n, "file_name": file} for n, file in enumerate(FILES)],
+            "annotations": [{"image_id": n, "category_id": n % 2} for n in range(6)],
+            "categories": [{"id": 0, "name": "cat"}, {"id": 1, "name": "dog"}],
+        }
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_gives_the_labels_whether_passed_or_found(pets, name):
+    path = write_text(pets / name, TABLES[name])
+    for data in (path, pets):
+        table = scanned(data)
+        assert labels_of(table) == EXPECTED
+        assert (table.multilabel, table.unlabelled, list(table.skipped)) == (False, 0, [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(("separator", "newline"), [(",", "\n"), (";", "\r\n"), ("\t", "\r"), ("|", "\n")])
+def test_encodings_and_dialects_read_alike(tmp_path, encoding, separator, newline):
+    rows = [
+        ["file", "label"],
+        ["007.jpg", "crème brûlée"],
+        ["a b.jpg", "NA"],
+        ["c.jpg", "None"],
+        ["d.jpg", "01"],
+    ]
+    text = "".join(separator.join(row) + newline for row in rows)
+    assert read_grid(write_text(tmp_path / "labels.csv", text, encoding)) == rows
+
+
+def test_workbooks_parquet_and_data_frames(pets):
+    frame = pd.DataFrame({"id": range(1, 7), "label": list(PETS.values())})
+    frame.to_parquet(pets / "labels.parquet")
+    with pd.ExcelWriter(pets / "labels.xlsx") as book:
+        pd.DataFrame({"Read me": ["Sorted in May"]}).to_excel(book, sheet_name="About")
+        frame.to_excel(book, sheet_name="Pets", startrow=2)
+    for data in (pets / "labels.parquet", pets / "labels.xlsx", frame, frame.set_index("id")):
+        assert labels_of(scanned(data, image_root=pets)) == EXPECTED
+
+
+def test_a_merged_cell_labels_every_row_beside_it(pets):
+    frame = pd.DataFrame({"label": list(PETS.values()), "file": list(FILES), "notes": ""})
+    frame.sort_values("label").set_index(["label", "file"]).to_excel(pets / "labels.xlsx", startcol=1)
+    assert labels_of(scanned(pets)) == EXPECTED
+
+
+def test_a_data_frame_of_paths_with_gaps(pets):
+    frame = pd.DataFrame({"path": [pets / name for name in EXPECTED], "label": [0, 1, 0, 1, 0, None]})
+    table = scanned(frame)
+    assert (table.classes, table.unlabelled) == (("0", "1"), 1)
+    assert all((pets / name).samefile(s.source) for name, s in zip(EXPECTED, table.samples, strict=False))
+
+
+def test_spaces_in_the_paths_and_labels_of_a_text_file(tmp_path):
+    write(tmp_path, "my cat.jpg", "b.jpg", "c.jpg")
+    table = scanned(write_text(tmp_path / "labels.txt", "my cat.jpg sea lion\nb.jpg seal\nc.jpg seal\n"))
+    assert labels_of(table) == {"my cat.jpg": "train:sea lion", "b.jpg": "train:seal", "c.jpg": "train:seal"}
+
+
+SEVERAL = ["cat+dog", "cat", "dog", "", "cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(column([x.replace("+", mark) for x in SEVERAL]) for mark in (";", "|", ", ", " ")),
+        column([str(x.split("+") if x else []) for x in SEVERAL]),
+        "file,cat,dog\n"
+        + "".join(f"{f},{'cat' in x},{'dog' in x}\n" for f, x in zip(FILES, SEVERAL, strict=True)),
+        "file,label\n01.jpg,cat\n01.jpg,dog\n02.jpg,cat\n03.jpg,dog\n04.jpg,\n05.jpg,cat\n06.jpg,dog\n",
+    ],
+)
+def test_multilabel_forms(pets, text):
+    table = scanned(write_text(pets / "labels.csv", text))
+    assert table.multilabel
+    assert list(labels_of(table).values()) == [f"train:{x}" for x in SEVERAL]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["hot dog", "dog"] * 3,
+        ["no mask", "mask"] * 3,
+        ["tench, Tinca tinca", "goldfish"] * 3,
+        [f"{crop} {state}" for crop in ("Apple", "Corn") for state in ("rust", "scab", "healthy")],
+    ],
+)
+def test_class_names_of_several_words_stay_whole(pets, labels):
+    assert set(scanned(write_text(pets / "labels.csv", column(labels))).classes) == set(labels)
+
+
+def test_a_cell_that_may_be_one_label_or_several_stops(pets):
+    path = write_text(pets / "labels.csv", column(["pepper, bell", "pepper"] * 3))
+    with pytest.raises(DataError, match="--no-multilabel"):
+        scanned(path)
+    assert scanned(path, multilabel=False).classes == ("pepper", "pepper, bell")
+    assert scanned(path, multilabel=True).classes == ("bell", "pepper")
+
+
+def test_several_candidates_stop_with_their_names(pets):
+    write_text(pets / "labels.csv", lines("{id},{label},room{number}", "id,species,place"))
+    with pytest.raises(DataError, match=r"'species', 'place'.*--label-column"):
+        scanned(pets)
+    for name in ("Species", "2"):
+        assert labels_of(scanned(pets, label_column=name)) == EXPECTED
+    with pytest.raises(DataError, match=r"no column 'kind'.*'species'"):
+        scanned(pets, label_column="kind")
+
+
+def test_split_and_group_columns(pets):
+    splits = ["Training", "train", "train", "valid", "PublicTest", ""]
+    rows = [
+        f"{f},{x},{s},p{n // 2}\n" for n, ((f, x), s) in enumerate(zip(FILES.items(), splits, strict=True))
+    ]
+    table = scanned(write_text(pets / "labels.csv", "file,dx,Usage,patient_id\n" + "".join(rows)))
+    assert [s.split for s in table.samples] == ["train", "train", "train", "val", "test", "train"]
+    assert [s.group for s in table.samples] == ["p0", "p0", "p1", "p1", "p2", "p2"]
+
+
+def test_a_split_column_of_numbers_is_not_guessed(pets):
+    path = write_text(pets / "labels.csv", lines("{id},{label},{n}", "id,label,split"))
+    with pytest.raises(DataError, match="--split-column none"):
+        scanned(path)
+    assert labels_of(scanned(path, split_column="none")) == EXPECTED
+
+
+def test_missing_images_are_listed_with_the_paths_tried(pets):
+    write_text(pets / "labels.csv", "id,label\n98,cat\n" + lines("{id},{label}") + "99,dog\n")
+    table = scanned(pets)
+    assert labels_of(table) == EXPECTED
+    assert [item.path for item in table.skipped] == ["98", "99"]
+    assert str(pets / "99") in table.skipped[1].reason
+
+
+def test_a_table_far_from_its_images_names_the_flag(pets):
+    path = write_text(pets / "far/away/labels.csv", lines("{id}.jpg,{label}"))
+    with pytest.raises(DataError, match="--image-root"):
+        scanned(path)
+    assert labels_of(scanned(path, image_root=pets)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "files"),
+    [
+        ("path,label\na/1.jpg,a\na/2.jpg,a\nb/2.jpg,b\n", ["a/1.jpg", "b/2.jpg"]),
+        ("file,label\n1.jpg,a\n2.jpg,a\n1.jpg,b\n2.jpg,b\n", ["a/1.jpg", "b/1.jpg", "b/2.jpg"]),
+        ("id,label\n1,a\n2,a\n3,b\n", ["train/1.jpg", "train/3.jpg", "test/1.jpg", "test/2.jpg"]),
+    ],
+)
+def test_a_namesake_never_stands_in_for_a_missing_image(tmp_path, text, files):
+    table = scanned(write_text(write(tmp_path, *files) / "labels.csv", text))
+    assert [sample.name for sample in table.samples] == [name for name in files if "test" not in name]
+    assert len(table.skipped) == 1
+
+
+def test_a_name_in_two_folders_stops(pets):
+    write(pets, *(f"cropped/{file}" for file in FILES))
+    write_text(pets / "labels.csv", lines("{id}.jpg,{label}"))
+    with pytest.raises(DataError, match="--image-root"):
+        scanned(pets / "labels.csv")
+    assert scanned(pets, image_root="images").counts() == {"train": 6}
+
+
+def test_a_competitions_test_and_submission_tables_give_no_labels(tmp_path):
+    write(tmp_path, *(f"{split}_images/{stem}.jpg" for split in ("train", "test") for stem in PETS))
+    write_text(tmp_path / "train.csv", lines("{id},sex{number},{label}", "image_id,sex,target"))
+    write_text(tmp_path / "test.csv", lines("{id},sex{number}", "image_id,sex"))
+    write_text(tmp_path / "sample_submission.csv", lines("{id},cat", "image_id,target"))
+    table = scanned(tmp_path)
+    assert labels_of(table) == {f"train_{name}": own for name, own in EXPECTED.items()}
+    assert table.unlabelled == 6
+
+
+def test_tables_named_for_splits_divide_one_folder(pets):
+    rows = lines("{id} {label}").splitlines(keepends=True)
+    for name, own in {"trainval": rows[:4], "train": rows[:2], "val": rows[2:4], "test": rows[4:]}.items():
+        write_text(pets / f"lists/{name}.txt", "".join(own))
+    assert scanned(pets).counts() == {"train": 2, "val": 2, "test": 2}
+
+
+def test_lists_give_splits_to_class_folders(tmp_path):
+    fill(tmp_path, "images/pie", "images/soup")
+    write_text(tmp_path / "meta/train.txt", "pie/1\nsoup/1\n")
+    write_text(tmp_path / "meta/test.txt", "pie/2\nsoup/2\n")
+    write_text(tmp_path / "meta/classes.txt", "pie\nsoup\n")
+    assert list(labels_of(scanned(tmp_path)).values()) == ["train:pie", "test:pie", "train:soup", "test:soup"]
+
+
+def test_a_table_labels_the_split_that_has_no_class_folders(tmp_path):
+    fill(tmp_path, "train/n01/images", "train/n02/images", "val/images")
+    write_text(tmp_path / "train/n01/n01_boxes.txt", "1.jpg\t0\t5\n2.jpg\t0\t5\n")
+    write_text(tmp_path / "val/val_annotations.txt", "1.jpg\tn02\t0\t5\n2.jpg\tn02\t0\t5\n")
+    found = labels_of(scanned(tmp_path))
+    assert (found["val/images/1.jpg"], found["train/n01/images/1.jpg"]) == ("val:n02", "train:n01")
+
+
+def test_folders_and_a_table_that_disagree_stop(tmp_path):
+    fill(tmp_path, "north", "south")
+    write_text(
+        tmp_path / "labels.csv", "file,label\nnorth/1.jpg,a\nnorth/2.jpg,b\nsouth/1.jpg,a\nsouth/2.jpg,b\n"
+    )
+    with pytest.raises(DataError, match=r"--labels-from labels\.csv"):
+        scanned(tmp_path)
+    assert scanned(tmp_path, labels_from="labels.csv").classes == ("a", "b")
+    assert scanned(tmp_path, labels_from="folders").classes == ("north", "south")
+
+
+def test_two_tables_that_disagree_stop(pets):
+    write_text(pets / "labels.csv", lines("{id},{label}"))
+    write_text(pets / "old.csv", lines("{id},{label}").replace("01,cat", "01,dog"))
+    with pytest.raises(DataError, match="--labels-from"):
+        scanned(pets)
+    assert labels_of(scanned(pets, labels_from="labels.csv")) == EXPECTED
+
+
+def test_a_training_log_is_not_a_table_of_numbered_images(tmp_path):
+    write_text(fill(tmp_path, "a", "b") / "log.csv", "epoch,lr\n1,0.1\n2,0.1\n")
+    assert scanned(tmp_path).classes == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("labels.txt", "{'01.jpg': print('cat')}", "cannot be read as a table"),
+        ("labels.json", '{"01.jpg": "cat", ', "cannot be read as a table"),
+        ("labels.xlsx", "not a workbook", "cannot be read as a table"),
+        ("labels.csv", "", "no column names images"),
+        ("labels.csv", "file,label\n01.jpg,cat,dog\n02.jpg,cat\n03.jpg,dog\n", "go on past 'label'"),
+        ("labels.csv", 'file,label\n01.jpg,cat\n02.jpg,cat\n03.jpg,"dog\n04.jpg,dog\n', "several lines"),
+    ],
+)
+def test_a_broken_table_is_explained(pets, name, text, cause):
+    with pytest.raises(DataError, match=cause):
+        scanned(write_text(pets / name, text))
