@@ -50,6 +50,7 @@ TABLES = {
     "label first.tsv": lines("{label}\t./images/{id}.jpg"),
     "spaces.txt": lines("images/{id}.jpg   {label}", "# made by hand, in May"),
     "title.csv": lines("{id}.jpg; {label} ", "Pets, sorted;\n;\nFile;Label"),
+    "total.csv": lines("{id},{label}", "id,label") + "Total,6\nChecked in May\n",
     "index.csv": lines("{n},{id},{label}", ",id,animal"),
     "row numbers.csv": lines("{n},{id}.jpg,{label}", "id,file,animal"),
     "short header.txt": lines('"{id}.jpg" "{label}" {n}', '"label" "size"'),
@@ -172,6 +173,17 @@ def test_a_cell_that_may_be_one_label_or_several_stops(pets):
         scanned(path)
     assert scanned(path, multilabel=False).classes == ("pepper", "pepper, bell")
     assert scanned(path, multilabel=True).classes == ("bell", "pepper")
+
+
+@pytest.mark.parametrize("slip", ["WOLF", "wolf.", "ｗｏｌｆ"])
+def test_a_slip_of_the_keyboard_makes_no_new_class(pets, slip):
+    table = scanned(write_text(pets / "labels.csv", column([slip, *["wolf"] * 4, "fox"])))
+    assert table.classes == ("fox", "wolf")
+    assert f"Respelt {slip!r} as 'wolf'." in table.reading
+
+
+def test_letters_of_either_case_are_different_classes(pets):
+    assert scanned(write_text(pets / "labels.csv", column("Aaaaab"))).classes == ("A", "a", "b")
 
 
 def test_several_candidates_stop_with_their_names(pets):
@@ -301,7 +313,9 @@ def test_a_training_log_is_not_a_table_of_numbered_images(tmp_path):
         ("labels.txt", "{'01.jpg': print('cat')}", "cannot be read as a table"),
         ("labels.json", '{"01.jpg": "cat", ', "cannot be read as a table"),
         ("labels.xlsx", "not a workbook", "cannot be read as a table"),
-        ("labels.csv", "", "no column names images"),
+        ("labels.csv", "", "is empty"),
+        ("labels.csv", "id,label\nx,cat\ny,dog\n", "no column names images"),
+        ("labels.csv", "file,a,b\n" + "01.jpg,0,1\n02.jpg,1,0\n" * 9 + "03.jpg,1,?\n", "has '.' for 03"),
         ("labels.csv", "file,label\n01.jpg,cat,dog\n02.jpg,cat\n03.jpg,dog\n", "go on past 'label'"),
         ("labels.csv", 'file,label\n01.jpg,cat\n02.jpg,cat\n03.jpg,"dog\n04.jpg,dog\n', "several lines"),
     ],

@@ -76,10 +76,10 @@ def _parse(content: bytes, suffix: str) -> dict[str, Grid]:
 def _workbook(content: bytes, suffix: str) -> dict[str, Grid]:
     from python_calamine import CalamineWorkbook
 
-    book = CalamineWorkbook.from_filelike(io.BytesIO(content), load_merged_cells=suffix != ".ods")
+    book = CalamineWorkbook.from_filelike(io.BytesIO(content))
     grids = {}
     for name in book.sheet_names:
-        sheet = book.get_sheet_by_name(name)
+        sheet = book.get_sheet_by_name(name, load_merged_cells=suffix != ".ods")
         grid = grids[name] = [list(map(cell_text, row)) for row in sheet.to_python(skip_empty_area=False)]
         # A label merged down beside several files belongs to each of them.
         for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
@@ -113,7 +113,7 @@ def _literal(text: str) -> object:
 def _delimited(text: str) -> Grid:
     import clevercsv
 
-    lines = io.StringIO(text, newline=None).readlines()
+    lines = io.StringIO(text.replace("\0", ""), newline=None).readlines()
     # Titles stand at the top, so the end shows the dialect best.
     tail = [line[:2000] for line in lines[-4 * SNIFFED_LINES :] if line.strip()]
     sample = "".join(([line for line in tail if not line.startswith("#")] or tail)[-SNIFFED_LINES:])

@@ -117,14 +117,16 @@ def _scan_table(grids: dict[str, Grid], path: str, options: DataOptions) -> Imag
     finder = ImageFinder(root, Listing(root) if os.path.isfile(root) else None)
     tables = tables_in(grids, name, path, finder, options)
     if not tables:
-        first = next((grid[0] for grid in grids.values() if grid), [])
+        first, *rest = max(grids.values(), key=len, default=None) or [[]]
+        if not rest:
+            raise DataError(f"{path}: the table is empty. Give it a row for each image.")
         column = (
             f"there is no column {options.image_column!r}"
             if options.image_column
             else "no column names images"
         )
         raise DataError(
-            f"{path}: {column} in {root or 'this folder'} (the first row is: {listed(first) or 'empty'}). "
+            f"{path}: {column} in {root or 'this folder'} (the first row is: {listed(first)}). "
             "Pass the column of file names as --image-column and their folder as --image-root."
         )
     # The user chose this file, so its being called test.csv does not keep it from training.

@@ -11,31 +11,44 @@ from regraft.errors import DataError
 
 Labels = tuple[str, ...] | None  # None: nobody has labelled the image
 
-_YES = vocabulary("1 1.0 1,0 true yes y x")
-_NO = vocabulary("0 0.0 0,0 -1 false no n") | {""}
+_YES = vocabulary("1 true yes y x")
+_NO = vocabulary("0 -1 false no n") | {""}
 _PLURALS = vocabulary("labels tags classes categories targets choices")
 
 
 def flag_of(cell: str) -> bool:
-    return cell.casefold() in _YES
+    return _plain(cell) in _YES
+
+
+def is_flag(cell: str) -> bool:
+    return _plain(cell) in _YES or _plain(cell) in _NO
 
 
 def is_flags(cells: Iterable[str]) -> bool:
-    values = {cell.casefold() for cell in set(cells)}
-    # Beside 0, a -1 means 'unsure' rather than 'no'.
-    return (
-        values <= _YES | _NO
-        and len(values & _YES) <= 1
-        and not {"0", "-1"} <= values
-        and not {"x", "y"} <= values
-    )
+    distinct = set(cells)
+    if not all(map(is_flag, distinct)):
+        return False
+    values = set(map(_plain, distinct))
+    # Beside 0, a -1 means 'unsure' rather than 'no'; and 'x' beside 'y' is a class.
+    return not ({"0", "-1"} <= values or {"x", "y"} <= values)
+
+
+def _plain(cell: str) -> str:
+    """'1.00', '1,0' and '1e0' are all '1'."""
+    try:
+        return f"{float(cell.replace(',', '.')):g}"
+    except ValueError:
+        return cell.casefold()
 
 
 def labels_from_flags(sheet: Sheet, columns: Sequence[int]) -> list[Labels]:
     for column in columns:
-        if not is_flags(sheet.columns[column]):
+        if not is_flags(cells := sheet.columns[column]):
+            row = next((row for row, cell in enumerate(cells) if not is_flag(cell)), None)
+            fault = "mixed marks" if row is None else f"{cells[row]!r} for {sheet.columns[sheet.image][row]}"
             raise DataError(
-                f"{sheet.path}: {sheet.title(column)} is not all 0 and 1. Give --label-column one column."
+                f"{sheet.path}: {sheet.title(column)} should be 0 or 1, but has {fault}. "
+                "Correct it, or name the columns of labels with --label-column."
             )
     names = [sheet.header[column] if sheet.header else str(column + 1) for column in columns]
     marks_only = not any(
@@ -43,7 +56,7 @@ def labels_from_flags(sheet: Sheet, columns: Sequence[int]) -> list[Labels]:
     )
 
     def labels(cells: tuple[str, ...]) -> Labels:
-        present = tuple(name for name, cell in zip(names, cells, strict=True) if flag_of(cell))
+        present = tuple(sorted({name for name, cell in zip(names, cells, strict=True) if flag_of(cell)}))
         is_blank = not any(cells) and not marks_only
         return None if is_blank or any(map(is_unlabelled, present)) else present
 

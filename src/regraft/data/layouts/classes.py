@@ -1,7 +1,7 @@
 """Making the classes of different splits agree, and finding readable names for them."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from regraft.data.grid import parse_grids, table_bytes
@@ -11,33 +11,49 @@ from regraft.data.layouts.words import listed, loosely, natural_order, nfc, spli
 from regraft.errors import DataError
 
 NAMES_FILE = "cat_to_name.json"
+MAX_SLIP_RATIO = 0.25
 
 
 def reconciled(reading: Reading, origin: str) -> Reading:
-    """Match test/Sea_Lion to train/sea lion, and point out classes that do not match."""
-    pairs = {(sample.labels, sample.split == "train") for sample in reading.samples}
-    trained = {label for labels, trains in pairs if trains for label in labels}
-    strangers = {label for labels, _ in pairs for label in labels} - trained if trained else set()
-    alike = defaultdict(list)
-    for label in sorted(trained):
-        alike[loosely(label)].append(label)
-    renamed = {label: own[0] for label in strangers if len(own := alike.get(loosely(label), [])) == 1}
-    strangers -= renamed.keys()
-    if strangers and not renamed and all(trains or strangers.issuperset(labels) for labels, trains in pairs):
+    """Match test/Sea_Lion and a stray 'SEA LION' to train/sea lion, and point out what does not match."""
+    sizes = Counter((sample.labels, sample.split == "train") for sample in reading.samples)
+    trained: Counter[str] = Counter()
+    for (labels, trains), count in sizes.items():
+        trained.update(dict.fromkeys(labels, count if trains else 0))
+    spellings = defaultdict(list)
+    for label, _ in trained.most_common():
+        spellings[loosely(label)].append(label)
+    renamed = {
+        label: usual
+        for usual, *others in spellings.values()
+        for label in others
+        if _is_slip(label, trained[label], trained[usual])
+    }
+    strangers = sorted((x for x in trained if not trained[x] and x not in renamed), key=natural_order)
+    tested = {label for labels, trains in sizes if not trains for label in labels}
+    if not trained.total():
+        strangers = []
+    elif tested and tested.issubset(strangers):
         raise DataError(
-            f"{origin}: the splits have no class in common: train has {listed(sorted(trained), 3)}; the rest "
-            f"have {listed(sorted(strangers), 3)}. Spell them alike, or pass the training data alone."
+            f"{origin}: the splits have no class in common: train has {listed(+trained, 3)}; the rest have "
+            f"{listed(strangers, 3)}. Spell them alike, or pass the training data alone."
         )
-    notes = [f"{label!r} is taken for {renamed[label]!r}." for label in sorted(renamed)[:3]]
-    if strangers:
-        notes.append(f"Without training images: {listed(sorted(strangers, key=natural_order))}.")
-    notes += [f"{listed(map(repr, own))} are different classes." for own in alike.values() if len(own) > 1][
-        :3
-    ]
+
+    notes = []
     samples = reading.samples
     if renamed:
-        samples = [replace(s, labels=tuple({renamed.get(x, x): 0 for x in s.labels})) for s in samples]
+        notes.append(f"Respelt {listed(f'{label!r} as {usual!r}' for label, usual in renamed.items())}.")
+        samples = [replace(s, labels=tuple(sorted({renamed.get(x, x) for x in s.labels}))) for s in samples]
+    if strangers:
+        notes.append(f"Without training images: {listed(strangers)}.")
+    if alike := [f"{x!r} and {own[0]!r}" for own in spellings.values() for x in own[1:] if x not in renamed]:
+        notes.append(f"Spelt nearly alike, but kept as different classes: {listed(alike, 3)}.")
     return replace(reading, samples=samples, notes=[*reading.notes, *notes])
+
+
+def _is_slip(label: str, count: int, usual_count: int) -> bool:
+    """Letters and short codes are told apart by case on purpose, as 'a' and 'A' or 'Aa' and 'AA' are."""
+    return count <= MAX_SLIP_RATIO * usual_count and (len(label) > 2 or not count)
 
 
 def display_names(root: str, listing: Listing | None) -> dict[str, str]:

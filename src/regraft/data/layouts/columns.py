@@ -1,8 +1,9 @@
 """Which columns of a sheet hold the labels, the split and the group."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 
-from regraft.data.layouts.cells import flag_of, is_flags
+from regraft.data.layouts.cells import flag_of, is_flag, is_flags
 from regraft.data.layouts.finder import as_path
 from regraft.data.layouts.sheet import Sheet
 from regraft.data.layouts.words import is_image, is_plain_split, listed, nfc, split_of, vocabulary
@@ -117,7 +118,7 @@ def label_columns(sheet: Sheet, taken: Collection[int | None], known: Collection
             "cell with several labels, or pass --label-column to ignore the rest."
         )
     if len(candidates) < 2 or (
-        sheet.header and all(is_flags(sheet.columns[column]) for column in candidates)
+        sheet.header and all(_is_meant_as_flags(sheet.columns[c]) for c in candidates)
     ):
         return candidates
     familiar = [column for column in candidates if all(nfc(cell) in known for cell in sheet.columns[column])]
@@ -164,6 +165,11 @@ def _candidates(sheet: Sheet, taken: Collection[int | None]) -> list[int]:
     varied = [column for column in repeating if len(set(sheet.columns[column])) > 1]
     flags = [column for column in repeating if is_flags(sheet.columns[column])]
     return sorted({*varied, *flags}) if set(varied) & set(flags) else varied or repeating
+
+
+def _is_meant_as_flags(cells: Sequence[str]) -> bool:
+    """A stray value is then reported by name, which helps more than a list of columns."""
+    return sum(count for cell, count in Counter(cells).items() if is_flag(cell)) >= 0.9 * len(cells)
 
 
 def _is_number(cell: str) -> bool:

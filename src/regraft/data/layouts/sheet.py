@@ -64,12 +64,8 @@ def find_sheet(grid: Grid, path: str, finder: ImageFinder, image_column: str | N
         for row in grid[0 if top is None else top + 1 :]
         if row[image]
         and (top is None or row != grid[top])  # tables joined end to end repeat their header
-        and (is_image(as_path(row[image])) or not row[0].startswith("#"))
+        and not _is_remark(row, image, finder)
     ]
-    while (
-        top is None and rows and not _is_image_cell(rows[0][image], finder) and sum(map(bool, rows[0])) == 1
-    ):
-        del rows[0]  # a title
     # R and others leave the column of row names out of the header.
     if (
         header
@@ -139,8 +135,11 @@ def _names_images(name: str) -> bool:
     return not _IMAGE_WORDS.isdisjoint(words(name))
 
 
-def _is_image_cell(cell: str, finder: ImageFinder) -> bool:
-    return is_image(as_path(cell)) or finder.knows(cell)
+def _is_remark(row: list[str], image: int, finder: ImageFinder) -> bool:
+    """A title, a comment or a line of totals."""
+    cell = row[image]
+    looks_so = row[0].startswith("#") or cell.casefold() in ("total", "sum") or row.count("") == len(row) - 1
+    return looks_so and not is_image(as_path(cell)) and not finder.knows(cell)
 
 
 def _header_row(grid: Grid, image: int, finder: ImageFinder) -> int | None:

@@ -56,7 +56,8 @@ def is_image(name: str) -> bool:
 
 def loosely(label: str) -> str:
     """The same for 'Sea_Lion' and 'sea lion', but not for 'A' and 'A-', nor for '1' and '-1'."""
-    return re.sub(r"(?<=\w)[-_ ]+(?=\w)", " ", label.casefold())
+    plain = unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+    return re.sub(r"(?<=\w)[-_ ]+(?=\w)", " ", plain)
 
 
 def natural_order(text: str) -> tuple[list[str | tuple[int, str]], str]:
