@@ -23,6 +23,7 @@ LAYOUTS = {
         "seg_test/seg_test/a": "test:a",
         "seg_pred/seg_pred": None,
     },
+    "run together": {"trainimages/a": "train:a", "trainimages/b": "train:b", "valset/a": "val:a"},
     "wrappers": {"My test/data/a": "train:a", "My test/data/b": "train:b"},
     "a test split alone": {"test/a": "test:a", "test/b": "test:b"},
     "sub-folders": {"a": "train:a", "a/phone": "train:a", "b/phone/day 1": "train:b"},

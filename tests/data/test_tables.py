@@ -302,6 +302,36 @@ def test_two_tables_that_disagree_stop(pets):
     assert labels_of(scanned(pets, labels_from="labels.csv")) == EXPECTED
 
 
+def test_file_names_vouch_for_one_of_several_columns(tmp_path):
+    breeds = ["Bengal", "pug", "beagle"]
+    write(tmp_path, *(f"images/{breed}_{n}.jpg" for breed in breeds for n in range(4)))
+    for name, numbers in (("trainval", (0, 1)), ("test", (2, 3))):
+        rows = (f"{breed}_{n} {k} {int(k > 0)}\n" for k, breed in enumerate(breeds) for n in numbers)
+        write_text(tmp_path / f"annotations/{name}.txt", "".join(rows))
+    table = scanned(tmp_path)
+    assert (set(table.classes), table.counts()) == (set(breeds), {"train": 6, "test": 6})
+
+
+def test_a_table_named_for_a_split_means_that_splits_images(tmp_path):
+    path = write_text(fill(tmp_path, "train", "test") / "test.csv", "id,label\n1,a\n2,b\n")
+    assert labels_of(scanned(path)) == {"test/1.jpg": "test:a", "test/2.jpg": "test:b"}
+
+
+def test_two_columns_of_images_stop(tmp_path):
+    text = "a,b,label\nleft/1.jpg,right/1.jpg,x\nleft/2.jpg,right/2.jpg,y\n"
+    path = write_text(fill(tmp_path, "left", "right") / "pairs.csv", text)
+    with pytest.raises(DataError, match="--image-column"):
+        scanned(path)
+    assert list(labels_of(scanned(path, image_column="b"))) == ["right/1.jpg", "right/2.jpg"]
+
+
+def test_measurements_are_not_classes(pets):
+    with pytest.raises(DataError, match="measurements"):
+        scanned(
+            write_text(pets / "t.csv", "file,target\n" + "".join(f"{n}.jpg,{n / 7}\n" for n in range(40)))
+        )
+
+
 def test_a_training_log_is_not_a_table_of_numbered_images(tmp_path):
     write_text(fill(tmp_path, "a", "b") / "log.csv", "epoch,lr\n1,0.1\n2,0.1\n")
     assert scanned(tmp_path).classes == ("a", "b")

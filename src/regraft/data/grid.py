@@ -15,6 +15,7 @@ from regraft.data.text import encoding_of
 from regraft.errors import DataError
 
 MAX_TABLE_BYTES = 1 << 30
+MAX_CELLS = 200_000_000
 SNIFFED_LINES = 60
 
 _WORKBOOK_SUFFIXES = frozenset({".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"})
@@ -44,17 +45,18 @@ def table_bytes(path: str) -> bytes:
 def parse_grids(content: bytes, path: str) -> dict[str, Grid]:
     """Every table in a file, by the name of its sheet or key."""
     try:
-        grids = _parse(content, suffix_of(path))
+        return {name: tidy(grid) for name, grid in _parse(content, suffix_of(path)).items()}
     except Exception as cause:  # five parsers, each with errors of its own
         raise DataError(
             f"{path}: cannot be read as a table ({cause}). Correct it, or save it as CSV."
         ) from cause
-    return {name: tidy(grid) for name, grid in grids.items()}
 
 
 def tidy(grid: Iterable[list[str]]) -> Grid:
     rows = [row for row in grid if any(row)]
     width = max(map(len, rows), default=0)
+    if width * len(rows) > MAX_CELLS:
+        raise DataError(f"the table has over {MAX_CELLS:,} cells")
     return [row + [""] * (width - len(row)) for row in rows]
 
 

@@ -9,12 +9,13 @@ from typing import Any
 from regraft.data.grid import TABLE_SUFFIXES, parse_grids, table_bytes, tidy
 from regraft.data.layouts.archives import ARCHIVE_SUFFIX
 from regraft.data.layouts.classes import display_names, reconciled
-from regraft.data.layouts.discovery import read_listing, tables_in
+from regraft.data.layouts.discovery import read_listing
 from regraft.data.layouts.filenames import group_by_pattern
 from regraft.data.layouts.finder import ImageFinder
 from regraft.data.layouts.listing import Listing
 from regraft.data.layouts.merging import reading_of
 from regraft.data.layouts.reading import Reading
+from regraft.data.layouts.table_files import tables_in
 from regraft.data.layouts.tables import read_tables
 from regraft.data.layouts.walk import image_files
 from regraft.data.layouts.words import counted, listed, natural_order, suffix_of
@@ -100,7 +101,8 @@ def _scan_folder(root: str, options: DataOptions) -> ImageTable:
         tables = f" To use {listed(listing.tables, 3)}, pass --labels-from and --label-column."
         raise DataError(
             f"{root}: nothing labels its {found}. Put each class in a folder of its own, add a table of file "
-            f"names and labels, or pass --class-level or --label-pattern.{tables if listing.tables else ''}"
+            "names and labels, or pass --labels-from names, --class-level or --label-pattern."
+            + (tables if 0 < len(listing.tables) < 10 else "")
         )
     reading = replace(reading, notes=[*reading.notes, *images.notes], seen=max(reading.seen, images.count()))
     return _table_of(reading, root, display_names(root, listing))

@@ -26,7 +26,7 @@ def find_unreadable(table: ImageTable, progress: Progress = SILENT) -> dict[int,
             return error.reason
         return None
 
-    reasons = {}
+    reasons: dict[int, str] = {}
     with ThreadPoolExecutor(os.cpu_count()) as pool, progress.task("Checking", len(table.samples)) as advance:
         for start in range(0, len(table.samples), CHECK_BATCH):
             batch = table.samples[start : start + CHECK_BATCH]

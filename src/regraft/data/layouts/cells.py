@@ -122,5 +122,7 @@ def _divides(cells: set[str], separator: str, is_plural: bool) -> bool | None:
     if recombined and (is_plural or all(map(str.isdigit, uses))):
         return True
     if separator == "," or is_plural:
-        return None if any(alone.intersection(own) for own in several) or recombined else False
+        sets = set(map(frozenset, pieces))
+        extends_another = any(own - {piece} in sets for own in sets for piece in own)
+        return None if extends_another or recombined or any(map(alone.intersection, several)) else False
     return None if recombined and len({len(own) for own in pieces}) > 1 else False

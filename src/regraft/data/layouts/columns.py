@@ -23,7 +23,7 @@ _GROUP_WORDS = ("group", "patient", "subject", "specimen", "video", "lesion")
 _REMARK_WORDS = vocabulary(
     "note notes remark remarks comment comments description caption url link author photographer license "
     "licence annotator annotation created updated date time timestamp width height fold kfold xmin xmax ymin "
-    "ymax bbox hash checksum bytes"
+    "ymax bbox hash checksum bytes source split partition"
 )
 _PREDICTION_WORDS = vocabulary("probability predicted prediction suggested unfamiliar corrected")
 
@@ -48,7 +48,7 @@ def split_column(sheet: Sheet, chosen: str | None, taken: Collection[int | None]
             return column
         values = set(sheet.columns[column]) - {""}
         is_named = _SPLIT_WORDS.intersection(sheet.words(column))
-        if sheet.words(column) == ("split",) or (
+        if sheet.words(column) in (("split",), ("partition",)) or (
             all(map(split_of, values))
             and (is_named or (all(map(is_plain_split, values)) and "train" in map(split_of, values)))
         ):
@@ -117,6 +117,11 @@ def label_columns(sheet: Sheet, taken: Collection[int | None], known: Collection
             f"{sheet.path}: some rows go on past {sheet.title(candidates[0])}. Put quotation marks around a "
             "cell with several labels, or pass --label-column to ignore the rest."
         )
+    if len(candidates) == 1 and _is_measurement(sheet.columns[candidates[0]]):
+        raise DataError(
+            f"{sheet.path}: {sheet.title(candidates[0])} holds measurements, and regraft learns classes. "
+            "Sort them into a few classes, or name a column of classes with --label-column."
+        )
     if len(candidates) < 2 or (
         sheet.header and all(_is_meant_as_flags(sheet.columns[c]) for c in candidates)
     ):
@@ -125,9 +130,7 @@ def label_columns(sheet: Sheet, taken: Collection[int | None], known: Collection
     spelt = [column for column in candidates if not all(map(_is_number, sheet.columns[column]))]
     if len(familiar) == 1:
         return familiar
-    if len(spelt) == 1 and all(
-        _same_partition(sheet.columns[spelt[0]], sheet.columns[c]) for c in candidates
-    ):
+    if len(spelt) == 1 and all(same_partition(sheet.columns[spelt[0]], sheet.columns[c]) for c in candidates):
         return spelt  # the others number the same classes
     raise DataError(
         f"{sheet.path}: the labels may be in {listed(map(sheet.title, candidates), 20)}. "
@@ -172,9 +175,15 @@ def _is_meant_as_flags(cells: Sequence[str]) -> bool:
     return sum(count for cell, count in Counter(cells).items() if is_flag(cell)) >= 0.9 * len(cells)
 
 
+def _is_measurement(cells: Sequence[str]) -> bool:
+    values = set(cells) - {""}
+    fractions = [value for value in values if "." in value.rstrip("0").rstrip(".")]
+    return len(fractions) > max(20, len(values) / 2) and all(map(_is_number, values))
+
+
 def _is_number(cell: str) -> bool:
     return cell.replace(".", "", 1).lstrip("-").isdigit()
 
 
-def _same_partition(one: Sequence[str], other: Sequence[str]) -> bool:
+def same_partition(one: Sequence[str], other: Sequence[str]) -> bool:
     return len(set(one)) == len(set(other)) == len(set(zip(one, other, strict=True)))

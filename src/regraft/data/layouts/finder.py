@@ -9,7 +9,7 @@ from functools import cached_property
 from urllib.parse import unquote
 
 from regraft.data.layouts.listing import Listing
-from regraft.data.layouts.words import is_image, is_plain_split, listed, nfc, splits_of_paths
+from regraft.data.layouts.words import folder_of, is_image, is_plain_split, listed, nfc, splits_of_paths
 from regraft.data.table import Sample, Split
 from regraft.errors import DataError
 
@@ -133,7 +133,7 @@ class ImageFinder:
         """If splits tell namesakes apart, they bind all rows: test/5.jpg is no stand-in for train/5.jpg."""
         split_at = splits_of_paths(self.listing.images)
         narrowed = {
-            row: [name for name in names if split_at[name[: name.rfind("/") + 1]] == (splits[row] or "train")]
+            row: [name for name in names if split_at[folder_of(name)] == (splits[row] or "train")]
             for row, names in options.items()
         }
         return narrowed if 2 * sum(map(bool, narrowed.values())) > len(narrowed) else options

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from regraft.data.layouts.reading import Reading
 from regraft.data.layouts.tables import Row, Rows
-from regraft.data.layouts.words import listed, splits_of_paths
+from regraft.data.layouts.words import folder_of, listed, splits_of_paths
 from regraft.data.table import Sample, Skipped, Split
 from regraft.errors import DataError
 
@@ -29,9 +29,12 @@ def reading_of(rows: Rows, origin: str, multilabel: bool | None) -> Reading:
             "pass --multilabel to keep all the labels or --no-multilabel to leave such images out."
         )
     from_paths = splits_of_paths(
-        {_folder(row.image) for row in labelled}, {label for row in labelled for label in row.labels or ()}
+        {folder_of(row.image.name) for row in labelled},
+        {label for row in labelled for label in row.labels or ()},
     )
-    samples = [_sample(row, row.split or from_paths[_folder(row.image)] or "train") for row in labelled]
+    samples = [
+        _sample(row, row.split or from_paths[folder_of(row.image.name)] or "train") for row in labelled
+    ]
     # A split whose every row is empty or zero is waiting for its answers.
     answered = {sample.split for sample in samples if sample.labels}
     samples = sorted((s for s in samples if s.split in answered), key=lambda sample: sample.name.split("/"))
@@ -63,7 +66,7 @@ def supplemented(reading: Reading, rows: Rows, origin: str) -> Reading:
     ]
     classes = reading.classes()
     for row in merged.values():
-        split = reading.open_folders.get(_folder(row.image))
+        split = reading.open_folders.get(folder_of(row.image.name))
         if split and row.labels:
             label = names.get(row.labels, row.labels)
             if len(label) != 1 or label[0] not in classes:
@@ -84,17 +87,17 @@ def _class_names(
 ) -> dict[tuple[str, ...], tuple[str, ...]]:
     """The folder for each of the table's labels, which may number or respell the same classes."""
     classes = reading.classes()
-    folder_of: dict[tuple[str, ...], tuple[str, ...]] = {}
+    names: dict[tuple[str, ...], tuple[str, ...]] = {}
     label_of: dict[tuple[str, ...], tuple[str, ...]] = {}
     for sample in reading.samples:
         row = rows.get(sample.name)
         if row is None or not row.labels:
             continue
         is_other_class = len(row.labels) != 1 or (row.labels[0] in classes and row.labels != sample.labels)
-        folder = folder_of.setdefault(row.labels, sample.labels)
+        folder = names.setdefault(row.labels, sample.labels)
         if is_other_class or folder != sample.labels or label_of.setdefault(folder, row.labels) != row.labels:
             raise _contradiction(origin, row, f"it in {sample.labels[0]!r}")
-    return folder_of
+    return names
 
 
 def _contradiction(origin: str, row: Row, folders_have: str) -> Contradiction:
@@ -137,10 +140,6 @@ def _joined(first: Row, row: Row, origin: str) -> Row:
         )
     labelled = first if first.labels or row.labels is None else row
     return replace(labelled, split=first.split or row.split, group=first.group or row.group)
-
-
-def _folder(sample: Sample) -> str:
-    return sample.name[: sample.name.rfind("/") + 1]
 
 
 def _sample(row: Row, split: Split) -> Sample:

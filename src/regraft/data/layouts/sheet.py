@@ -114,7 +114,7 @@ def _image_column(grid: Grid, path: str, finder: ImageFinder) -> int | None:
     first = rivals[0]
     for other in rivals[1:]:
         is_tied = rank(other) == rank(first) and found[other] >= 0.9 * found[first]
-        if is_tied and any(_stem(row[first]) != _stem(row[other]) for row in probed[len(probed) // 2 :]):
+        if is_tied and not all(_same_file(row[first], row[other]) for row in probed[len(probed) // 2 :]):
             raise DataError(
                 f"{path}: columns {first + 1} and {other + 1} may both name the images. Pass --image-column."
             )
@@ -127,8 +127,9 @@ def _mostly(cells: set[str], some: list[str]) -> bool:
     return bool(some) and 2 * len(some) >= len(cells) - 3  # less the titles and the header
 
 
-def _stem(cell: str) -> str:
-    return as_path(cell).rpartition("/")[2]
+def _same_file(one: str, other: str) -> bool:
+    short, long = sorted((f"/{as_path(one)}", f"/{as_path(other)}"), key=len)
+    return long.endswith(short)
 
 
 def _names_images(name: str) -> bool:
@@ -166,7 +167,8 @@ def _header_row(grid: Grid, image: int, finder: ImageFinder) -> int | None:
             return None
         if not (named or with_suffix or not name) and (recurs or name.isdigit()):
             return None
-        return named, min(count, filled), position
+        # A header in a comment comes before the comments that explain it.
+        return named, min(count, filled), -position if row[0].startswith("#") else position
 
     fits = {position: found for position in range(len(above)) if (found := fit(position))}
     return max(fits, key=fits.__getitem__, default=None)

@@ -60,15 +60,18 @@ def read_tables(
     roles = _roles([table.sheet for table in tables], options, known, result.doubts)
     result.has_flags = any(len(role.labels) > 1 for role in roles)
     labels = _labels(tables, roles, options)
-    named = _splits_of_names([table.name for table in tables]) if names_are_splits else {}
+    named = _splits_of_names([table.name for table in tables])
     for table, role, own in zip(tables, roles, labels, strict=True):
         sheet = table.sheet
         cells = sheet.columns[sheet.image]
-        in_column = [None] * len(cells) if role.split is None else columns.read_splits(sheet, role.split)
-        splits = [split or named.get(table.name) for split in in_column]
+        in_column: list[Split | None] = [None] * len(cells)
+        if role.split is not None:
+            in_column = columns.read_splits(sheet, role.split)
+        likely = [split or named[table.name] for split in in_column]
+        splits = likely if names_are_splits else in_column
         groups = [""] * len(cells) if role.group is None else sheet.columns[role.group]
         hint = sheet.columns[role.labels[0]] if len(role.labels) == 1 else None
-        images = finder.find_all(cells, table.folder, splits, hint)
+        images = finder.find_all(cells, table.folder, likely, hint)
         for cell, image, labelled, split, group in zip(cells, images, own, splits, groups, strict=True):
             if image:
                 result.rows.append(Row(image, labelled, split, nfc(group) or None, table.name))

@@ -14,11 +14,14 @@ def vocabulary(text: str) -> frozenset[str]:
 
 
 _SPLIT_WORDS: dict[str, Split] = {
-    **dict.fromkeys(vocabulary("train training trainset trainingset trainval traindata trn"), "train"),
-    **dict.fromkeys(vocabulary("val valid validation validate validating valset validset"), "val"),
-    **dict.fromkeys(vocabulary("validationset valdata dev eval evaluation"), "val"),
-    **dict.fromkeys(vocabulary("test tests testing testset testingset testdata holdout"), "test"),
+    **dict.fromkeys(vocabulary("train training trainval trn"), "train"),
+    **dict.fromkeys(vocabulary("val valid validation validate validating dev eval evaluation"), "val"),
+    **dict.fromkeys(vocabulary("test tests testing holdout"), "test"),
 }
+_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_RUN_TOGETHER = re.compile(
+    rf"(?<![a-z])({'|'.join(_SPLIT_WORDS)})(set|data|dataset|images|imgs|labels|list)(?![a-z])"
+)
 # "photos" beside "drawings" is a class, whereas "images" never is.
 NEVER_A_CLASS = vocabulary("image images img imgs jpegimages data dataset datasets")
 _CONTAINERS = NEVER_A_CLASS | vocabulary(
@@ -50,6 +53,11 @@ def suffix_of(name: str) -> str:
     return name[dot:].lower() if dot >= 0 else ""
 
 
+def folder_of(name: str) -> str:
+    """'a/b/' for 'a/b/1.jpg', and '' for '1.jpg'."""
+    return name[: name.rfind("/") + 1]
+
+
 def is_image(name: str) -> bool:
     return suffix_of(name) in IMAGE_SUFFIXES
 
@@ -78,7 +86,8 @@ def counted(number: int, noun: str, plural: str | None = None) -> str:
 @lru_cache(maxsize=4096)
 def words(name: str) -> tuple[str, ...]:
     """'TrainImages_2' gives ('train', 'images'): numbers and punctuation only divide."""
-    return tuple(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+    spaced = _RUN_TOGETHER.sub(r"\1 \2", _WORD_BREAK.sub(" ", name).casefold())
+    return tuple(re.findall(r"[^\W\d_]+", spaced))
 
 
 def split_of(name: str) -> Split | None:
@@ -97,7 +106,7 @@ def is_plain_split(name: str) -> bool:
 
 def without_split(name: str) -> str:
     """'train_cats' gives 'cats'."""
-    pieces = re.split(r"([\W_]+|(?<=[a-z])(?=[A-Z]))", name)
+    pieces = re.split(rf"([\W_]+|{_WORD_BREAK.pattern})", name)
     return "".join(piece for piece in pieces if piece.casefold() not in _SPLIT_WORDS).strip(" _-.")
 
 
