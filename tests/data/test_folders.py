@@ -44,6 +44,7 @@ LAYOUTS = {
     "valid and invalid": {"valid": "train:valid", "invalid": "train:invalid"},
     "test and control": {"train/test": "train:test", "train/control": "train:control"},
     "mask as a class": {"mask": "train:mask", "no_mask": "train:no_mask"},
+    "mask and train as classes": {"mask": "train:mask", "train": "train:train", "cat": "train:cat"},
     "photos as a class": {"photos": "train:photos", "drawings": "train:drawings"},
     "numbered classes": {"grade_1": "train:grade_1", "grade_2": "train:grade_2"},
     "masks beside images": {"a/images": "train:a", "a/masks": None, "b/images": "train:b", "b/masks": None},

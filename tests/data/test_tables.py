@@ -106,6 +106,20 @@ def test_encodings_and_dialects_read_alike(tmp_path, encoding, separator, newlin
     assert read_grid(write_text(tmp_path / "labels.csv", text, encoding)) == rows
 
 
+@pytest.mark.parametrize(
+    ("text", "last"),
+    [
+        ("a.jpg,cat;dog\nb.jpg,cat;fox\n", ["b.jpg", "cat;fox"]),
+        ("a.jpg\tcat, dog\nb.jpg\tcat, fox\n", ["b.jpg", "cat, fox"]),
+        ("id,labels\n" + "7,cat|dog\n" * 100, ["7", "cat|dog"]),
+        ("b.jpg dog\nlunch, monday.jpg cat\n", ["lunch, monday.jpg", "cat"]),
+        ("a.jpg\tcat\nb.jpg  dog\n", ["b.jpg", "dog"]),
+    ],
+)
+def test_marks_inside_cells_are_not_taken_for_the_delimiter(tmp_path, text, last):
+    assert read_grid(write_text(tmp_path / "labels.csv", text))[-1] == last
+
+
 def test_workbooks_parquet_and_data_frames(pets):
     frame = pd.DataFrame({"id": range(1, 7), "label": list(PETS.values())})
     frame.to_parquet(pets / "labels.parquet")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from regraft.data.layouts.words import is_image, suffix_of
 from regraft.data.records import Grid, cell_text, value_grids
+from regraft.data.suffixes import IMAGE_SUFFIXES
 from regraft.data.text import encoding_of
 from regraft.errors import DataError
 
@@ -22,6 +23,9 @@ _WORKBOOK_SUFFIXES = frozenset({".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"})
 _JSON_LINES_SUFFIXES = frozenset({".jsonl", ".ndjson"})
 TABLE_SUFFIXES = (
     _WORKBOOK_SUFFIXES | _JSON_LINES_SUFFIXES | {".csv", ".tsv", ".tab", ".txt", ".json", ".parquet"}
+)
+_AFTER_FILE_NAME = re.compile(
+    rf"""(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))})"?(?: *([,;\t|])| +\S)""", re.IGNORECASE
 )
 _LITERAL_START = re.compile(r"\s*(?:\w+\s*=\s*)?(?=\{|\[\s*[\[{(\"'\]])")
 
@@ -113,17 +117,28 @@ def _literal(text: str) -> object:
 
 
 def _delimited(text: str) -> Grid:
+    lines = io.StringIO(text.replace("\0", ""), newline=None).readlines()
+    delimiter = _delimiter(lines)
+    if not delimiter.strip(" "):
+        return _space_separated(lines)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    return [[cell.strip() for cell in row] for row in rows]
+
+
+def _delimiter(lines: list[str]) -> str:
+    """Cells such as 'cat;dog' mislead a sniffer, whereas what follows a file name is the delimiter."""
+    sample = [line[:2000] for line in lines[:SNIFFED_LINES] if line.strip()]
+    sample = [line for line in sample if not line.startswith("#")] or sample
+    after_names = [match[1] or " " for line in sample if (match := _AFTER_FILE_NAME.search(line))]
+    if 2 * len(after_names) > len(sample):
+        return (
+            " " if set(after_names) == {" ", "\t"} else max(sorted(set(after_names)), key=after_names.count)
+        )
+
     import clevercsv
 
-    lines = io.StringIO(text.replace("\0", ""), newline=None).readlines()
-    # Titles stand at the top, so the end shows the dialect best.
-    tail = [line[:2000] for line in lines[-4 * SNIFFED_LINES :] if line.strip()]
-    sample = "".join(([line for line in tail if not line.startswith("#")] or tail)[-SNIFFED_LINES:])
-    dialect = clevercsv.Sniffer().sniff(sample, delimiters=",;\t|") if sample else None
-    if dialect is None or not dialect.delimiter:
-        return _space_separated(lines)
-    rows = csv.reader(lines, delimiter=dialect.delimiter, skipinitialspace=True)
-    return [[cell.strip() for cell in row] for row in rows]
+    dialect = clevercsv.Sniffer().sniff("".join(sample), delimiters=",;\t|") if sample else None
+    return (dialect and dialect.delimiter) or ""
 
 
 def _space_separated(lines: list[str]) -> Grid:

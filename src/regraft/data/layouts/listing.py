@@ -8,7 +8,16 @@ from functools import partial
 from regraft.data.grid import TABLE_SUFFIXES, table_bytes
 from regraft.data.layouts.archives import ARCHIVE_SUFFIX, Archive, open_archive
 from regraft.data.layouts.walk import is_program_folder, walk, without_litter
-from regraft.data.layouts.words import counted, is_annotation, is_container, is_plain_split, listed, suffix_of
+from regraft.data.layouts.words import (
+    NEVER_A_CLASS,
+    counted,
+    is_annotation,
+    is_container,
+    is_plain_split,
+    listed,
+    suffix_of,
+    words,
+)
 from regraft.data.suffixes import IMAGE_SUFFIXES
 from regraft.data.table import Sample, Split
 from regraft.errors import DataError
@@ -109,7 +118,6 @@ class Listing:
                 self.images.setdefault(folder, []).extend(images)
 
     def _set_annotations_aside(self) -> None:
-        """masks/ beside images/ holds no photos, whereas mask/ beside no_mask/ is a class."""
         children = defaultdict(set)
         for folder in self.images:
             parent = ""
@@ -117,13 +125,7 @@ class Listing:
                 children[parent].add(part)
                 parent += f"{part}/"
         aside = tuple(
-            f"{parent}{name}/"
-            for parent, names in children.items()
-            if any(map(is_annotation, names))
-            and any(
-                (is_container(name) or is_plain_split(name)) and not is_annotation(name) for name in names
-            )
-            for name in sorted(filter(is_annotation, names))
+            f"{parent}{name}/" for parent, names in children.items() for name in _annotations_among(names)
         )
         if aside:
             count = sum(
@@ -132,6 +134,17 @@ class Listing:
             self.notes.append(
                 f"Ignored as masks or the like: {counted(count, 'image')} in {listed(aside, 3)}."
             )
+
+
+def _annotations_among(names: set[str]) -> list[str]:
+    """masks/ beside images/ holds no photos, whereas mask/ among other classes is a class."""
+    marked = sorted(filter(is_annotation, names))
+    rest = names.difference(marked)
+    beside_images = marked and (
+        any(NEVER_A_CLASS.issuperset(words(name) or [""]) for name in rest)
+        or (rest and all(is_container(name) or is_plain_split(name) for name in rest))
+    )
+    return marked if beside_images else []
 
 
 def _refuse(error: OSError) -> None:
