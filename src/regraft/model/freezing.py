@@ -1,0 +1,58 @@
+"""A network's stages, from input to head: which of them learn, and how fast."""
+
+from typing import Any, Literal
+
+from timm.models import group_parameters
+from torch import nn
+
+from regraft.errors import SettingsError
+from regraft.model.taps import TappedNetwork
+
+Freeze = int | Literal["all", "none"]
+
+
+def stages_of(network: nn.Module) -> list[list[nn.Parameter]]:
+    """The stem, each stage (a transformer's blocks count one each), and last the head."""
+    head = list(_head_of(network).parameters())
+    taken = set(map(id, head))
+    body: Any = network.backbone if isinstance(network, TappedNetwork) else network
+    if hasattr(body, "group_matcher"):
+        groups = group_parameters(body, body.group_matcher(coarse=True), output_values=True)
+        stages = [groups[index] for index in sorted(groups)]
+    else:
+        stages = [list(body.parameters(recurse=False)), *(list(child.parameters()) for child in body.children())]
+    distinct = []
+    for stage in stages:
+        distinct.append([parameter for parameter in stage if id(parameter) not in taken])
+        taken.update(map(id, stage))
+    return [*filter(None, distinct), head]
+
+
+def freeze(network: nn.Module, stages: Freeze) -> None:
+    """Stop the first stages from learning. The head always learns; what is frozen already stays so."""
+    body = stages_of(network)[:-1]
+    count = {"all": len(body), "none": 0}[stages] if isinstance(stages, str) else stages
+    if count > len(body):
+        raise SettingsError(f"--freeze {stages}: the network has {len(body)} stages. Give fewer, or 'all'.")
+    for stage in body[:count]:
+        for parameter in stage:
+            parameter.requires_grad_(False)
+
+
+def start_training(network: nn.Module) -> None:
+    """`network.train()`, except that frozen batch norms keep their statistics too."""
+    network.train()
+    for layer in network.modules():
+        frozen = [not parameter.requires_grad for parameter in layer.parameters(recurse=False)]
+        if hasattr(layer, "running_mean") and frozen and all(frozen):
+            layer.eval()
+
+
+def _head_of(network: Any) -> nn.Module:
+    if isinstance(network, TappedNetwork):
+        return network.head
+    if hasattr(network, "get_classifier"):
+        heads = network.get_classifier()
+        return nn.ModuleList(heads) if isinstance(heads, tuple) else heads
+    owners = [layer for layer in network.modules() if next(layer.parameters(recurse=False), None) is not None]
+    return owners[-1] if owners else network
