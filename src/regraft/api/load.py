@@ -66,7 +66,9 @@ def locate(model: str | Path) -> Path:
             "or hf://owner/name/file.onnx."
         )
     repository, file = address["repository"], address["file"]
-    first = hub.fetch(repository, file or MANIFEST, instead=_HUB_ADVICE, revision=address["revision"])
+    first = hub.fetch(
+        repository, file or MANIFEST, instead=_HUB_ADVICE, revision=address["revision"], latest=True
+    )
     if file:
         return first
     # A snapshot is named after its commit, so both files come from the same one.

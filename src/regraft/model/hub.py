@@ -9,16 +9,26 @@ from regraft.errors import ModelError
 PATIENCE_SECONDS = 8
 
 
-def fetch(repository: str, filename: str, *, instead: str, revision: str | None = None) -> Path:
-    """The local copy of a hub file. `instead` completes the advice given when it cannot be had."""
+def fetch(
+    repository: str, filename: str, *, instead: str, revision: str | None = None, latest: bool = False
+) -> Path:
+    """The local copy of a hub file. `instead` completes the advice given when it cannot be had.
+
+    With `latest`, the hub is asked first, in case the owner has replaced the file.
+    """
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import HfHubHTTPError
 
     try:
         cached = try_to_load_from_cache(repository, filename, revision=revision)
-        if isinstance(cached, str):
+        if isinstance(cached, str) and not latest:
             return Path(cached)
-        _check_reachable(repository, filename, revision)
+        try:
+            _check_reachable(repository, filename, revision)
+        except Exception:
+            if isinstance(cached, str):
+                return Path(cached)
+            raise
         return Path(hf_hub_download(repository, filename, revision=revision))
     except (HfHubHTTPError, ValueError) as cause:
         raise ModelError(
