@@ -88,8 +88,8 @@ class Inspection(Showable):
         cost = f"{self.macs / 1e9:.2f} G" if self.macs >= 1e8 else f"{self.macs / 1e6:.2f} M"
         yield f"Multiply-adds: {cost} for each image"
         yield (
-            f"Memory: {self.weight_bytes / 1e6:,.1f} MB of weights, and {self.activation_bytes / 1e6:,.1f} MB "
-            "of layer outputs for each image"
+            f"Memory: {self.weight_bytes / 1e6:,.1f} MB of weights, and "
+            f"{self.activation_bytes / 1e6:,.1f} MB of layer outputs for each image"
         )
 
     def plot_filters(self) -> "Figure":

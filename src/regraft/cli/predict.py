@@ -151,8 +151,8 @@ def _output_is_a_file() -> bool:
 def _promise(label: str, point: "OperatingPoint") -> str:
     low, high = map(percent, point.recall_interval)
     promise = (
-        f"{label} is given from a probability of {point.threshold:.3g}. That found {percent(point.recall)} of its "
-        f"{counted(point.positives, 'held-out image')} (95% interval {low} to {high}), "
+        f"{label} is given from a probability of {point.threshold:.3g}. That found {percent(point.recall)} "
+        f"of its {counted(point.positives, 'held-out image')} (95% interval {low} to {high}), "
         f"with a precision of {percent(point.precision)}."
     )
     if point.supported:

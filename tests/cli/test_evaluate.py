@@ -1,0 +1,110 @@
+import json
+import shutil
+
+import pytest
+from colour_model import COLOURS, colour_model, command, paint
+
+from regraft.analysis.intervals import wilson_interval
+from regraft.api.comparison import compare
+from regraft.errors import DataError, SettingsError
+
+
+def fill(folder, count=4, first_width=40):
+    for colour in COLOURS:
+        for number in range(count):
+            paint(folder / colour / f"{number}.png", colour, first_width + number)
+    return folder
+
+
+def test_the_test_split_is_preferred_and_classes_are_matched_by_name(tmp_path, capsys):
+    data, model = tmp_path / "data", colour_model().save(tmp_path / "model")
+    for split, count, width in [("train", 4, 40), ("val", 3, 50), ("test", 2, 60)]:
+        fill(data / split, count, width)
+    shutil.rmtree(data / "test" / "blue")
+    paint(data / "test" / "red" / "wrong.png", "blue", 70)
+
+    def figures(*arguments):
+        record = json.loads(command(capsys, "evaluate", model, *arguments, "--json").out)
+        return record["split"], record["count"], record["accuracy"]
+
+    assert figures(data) == ("test", 5, 0.8)
+    assert figures(data, "--split", "validation") == ("val", 9, 1)
+    assert figures(data, "--split", "all") == ("all", 26, 25 / 26)
+    assert figures(data / "val") == ("all", 9, 1)
+    assert (
+        "On 5 test images: accuracy 80.0% (4 of 5; 95% interval"
+        in command(capsys, "evaluate", model, data).out
+    )
+    shutil.rmtree(data / "test")
+    assert figures(data) == ("val", 9, 1)
+    missing = command(capsys, "evaluate", model, data, "--split", "test")
+    assert missing.status == 2 and "--split train, val or all" in missing.err
+
+
+def test_one_class_alone_can_be_measured(tmp_path):
+    paint(tmp_path / "green" / "a.png", "green")
+    paint(tmp_path / "green" / "b.png", "red")
+    assert colour_model().evaluate(tmp_path).accuracy == 0.5
+
+
+def test_copies_of_training_images_are_counted_and_also_left_out(tmp_path):
+    fill(tmp_path / "train")
+    fill(tmp_path / "test", 2, first_width=43)  # the first of each class is in train too
+    paint(tmp_path / "test" / "red" / "wrong.png", "blue", 70)
+    result = colour_model().evaluate(tmp_path)
+    assert (result.count, result.correct, result.leaked) == (7, 6, 3)
+    assert (result.without_leaks.count, result.without_leaks.accuracy) == (4, 0.75)
+    assert "Without 3 copies of training images" in str(result)
+    assert "Without 3 copies of training images" in result._repr_html_()
+
+
+def test_identical_files_do_not_narrow_the_interval(tmp_path):
+    for colour in COLOURS:
+        for number in range(10):
+            paint(tmp_path / colour / f"{number}.png", colour)
+    assert colour_model().evaluate(tmp_path).interval == pytest.approx(wilson_interval(1, 3))
+
+
+def test_a_saved_split_is_followed(tmp_path):
+    data = fill(tmp_path / "data")
+    (tmp_path / "split.csv").write_text("path,split\nred/0.png,test\nblue/1.png,test\nred/1.png,train\n")
+    result = colour_model().evaluate(data, split_from=tmp_path / "split.csv")
+    assert (result.split, result.count) == ("test", 2)
+
+
+def test_an_unknown_class_or_option_is_named(tmp_path):
+    fill(tmp_path)
+    with pytest.raises(DataError, match=r"does not know 'red'.*Is 'red' its 'Red'"):
+        colour_model(["Red", "green", "blue"]).evaluate(tmp_path)
+    with pytest.raises(SettingsError, match="label_column"):
+        colour_model().evaluate(tmp_path, labels="kind")
+
+
+def test_an_unreadable_file_is_left_out_without_shifting_the_rest(tmp_path):
+    fill(tmp_path, 8)
+    (tmp_path / "blue" / "0.png").write_text("damaged")
+    result = colour_model().evaluate(tmp_path)
+    assert (result.count, result.accuracy, len(result.skipped)) == (23, 1, 1)
+
+
+def test_multi_label_columns_are_matched_by_name(tmp_path):
+    for name, colour in {"a": (255, 255, 0), "b": (0, 0, 255), "c": (0, 0, 0), "d": (0, 160, 0)}.items():
+        paint(tmp_path / "images" / f"{name}.png", colour)
+    (tmp_path / "labels.csv").write_text("id,blue,green,red\na,0,1,1\nb,1,0,0\nc,0,0,0\nd,0,1,0\n")
+    result = colour_model(multilabel=True, thresholds=(0.5, 0.9, 0.5)).evaluate(tmp_path)
+    assert (result.accuracy, result.mean_average_precision) == (0.75, 1)
+    with pytest.raises(DataError, match="exactly one"):
+        colour_model().evaluate(tmp_path)
+
+
+def test_compare_tells_a_real_difference_from_noise(tmp_path, capsys):
+    good = colour_model(recipe={"epochs": 0, "seed": 1}).save(tmp_path / "good")
+    bad = colour_model(["green", "red", "blue"], recipe={"epochs": 3, "seed": 1}).save(tmp_path / "bad")
+    data = fill(tmp_path / "many", 5)
+    record = json.loads(command(capsys, "compare", bad, good, "--data", data, "--json").out)
+    (lead,) = record["differences"]
+    assert (lead["a"], lead["only_a"], lead["only_b"], lead["exceeds_noise"]) == (str(good), 10, 0, True)
+    assert [model["evaluation"]["correct"] for model in record["models"]] == [5, 15]
+    assert "within noise" in str(compare(good, bad, data=fill(tmp_path / "few", 1)))
+    table = command(capsys, "compare", good, bad).out
+    assert "epochs" in table and "seed" not in table and "Pass --data" in table
