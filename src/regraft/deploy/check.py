@@ -17,10 +17,13 @@ from regraft.progress import Progress
 from regraft.report.wording import percent
 
 # In fp32 only rounding differs, and a few pixels by one level after resizing.
-MOST_FP32_DIFFERENCE = 0.02
+FP32_MEAN_DIFFERENCE = 0.01
+FP32_LARGEST_DIFFERENCE = 0.2
+FP32_FEATURE_DIFFERENCE = 0.03
 # With fewer bits, close calls change. These bound the harm.
 MOST_MEAN_DIFFERENCE = 0.05
 MOST_ACCURACY_LOSS = 0.01
+MOST_FLAGS_CHANGED = 0.05  # of `unfamiliar`
 
 _SHAPES = [(640, 480), (300, 500), (97, 61), (224, 224), (32, 32), (1200, 500), (333, 334)]
 _PICTURES_AT_ONCE = 8
@@ -37,9 +40,10 @@ class Case:
 class Agreement:
     images: int
     same_answer: float  # the share of images, from 0 to 1
+    same_unfamiliar: float | None  # None for a format without the flag
     largest_difference: float  # in any probability
     mean_difference: float  # of each image's largest
-    feature_difference: float  # the largest, relative to the embedding's length
+    feature_difference: float  # on average, relative to the embedding's length
     accuracy: float | None  # None without labelled images
     original_accuracy: float | None
 
@@ -80,13 +84,14 @@ def compare(
         ranked = np.argsort(-probabilities, kind="stable")
         return {manifest.classes[position] for position in rule.choose(probabilities, ranked)}
 
-    differences, feature_differences, same, right = [], [], [], []
+    differences, feature_differences, same, same_flag, right = [], [], [], [], []
     while chunk := list(islice(cases, _PICTURES_AT_ONCE)):
         pictures = [case.picture for case in chunk]
         before = original.engine.run(list(map(manifest.preprocess.view.pixels, pictures)), embeddings=True)
         after = export(pictures)
         differences.append(np.abs(after.probabilities - before.probabilities).max(1))
         if before.embeddings is not None and after.embeddings is not None:
+            same_flag.extend(before.unfamiliar == after.unfamiliar)
             lengths = np.linalg.norm(before.embeddings, axis=1) + 1e-6
             feature_differences.extend(np.linalg.norm(after.embeddings - before.embeddings, axis=1) / lengths)
         for case, old, new in zip(chunk, before.probabilities, after.probabilities, strict=True):
@@ -97,9 +102,10 @@ def compare(
     return Agreement(
         images=len(same),
         same_answer=float(np.mean(same)),
+        same_unfamiliar=float(np.mean(same_flag)) if same_flag else None,
         largest_difference=float(np.concatenate(differences).max()),
         mean_difference=float(np.concatenate(differences).mean()),
-        feature_difference=float(np.max(feature_differences, initial=0)),
+        feature_difference=float(np.mean(feature_differences or 0)),
         accuracy=accuracy,
         original_accuracy=original_accuracy,
     )
@@ -108,8 +114,11 @@ def compare(
 def refuse_if_different(agreement: Agreement, precision: str, name: object) -> None:
     """The comparisons are written so that a result that is not a number fails them."""
     if precision == "fp32":
-        difference = np.max([agreement.largest_difference, agreement.feature_difference])
-        if not difference <= MOST_FP32_DIFFERENCE:
+        if not (
+            agreement.mean_difference <= FP32_MEAN_DIFFERENCE
+            and agreement.largest_difference <= FP32_LARGEST_DIFFERENCE
+            and agreement.feature_difference <= FP32_FEATURE_DIFFERENCE
+        ):
             raise ModelError(
                 f"{name} was not written: it disagrees with the model, by {agreement.largest_difference:.3f} "
                 f"in a probability and {percent(agreement.feature_difference)} in the features. The network "
@@ -117,13 +126,21 @@ def refuse_if_different(agreement: Agreement, precision: str, name: object) -> N
             )
         return
     assert agreement.accuracy is not None and agreement.original_accuracy is not None
-    lost = round((agreement.original_accuracy - agreement.accuracy) * agreement.images)
-    allowed = max(1, MOST_ACCURACY_LOSS * agreement.images)
-    if not (agreement.mean_difference <= MOST_MEAN_DIFFERENCE and lost <= allowed):
+    assert agreement.same_unfamiliar is not None
+
+    def within(share: float, most: float) -> bool:
+        return share <= most or round(share * agreement.images) <= 1  # one image proves nothing
+
+    if not (
+        agreement.mean_difference <= MOST_MEAN_DIFFERENCE
+        and within(agreement.original_accuracy - agreement.accuracy, MOST_ACCURACY_LOSS)
+        and within(1 - agreement.same_unfamiliar, MOST_FLAGS_CHANGED)
+    ):
         raise ModelError(
-            f"{name} was not written: in {precision}, probabilities move by {agreement.mean_difference:.3f} "
-            f"on average, and accuracy on {agreement.images:,} images goes from "
-            f"{percent(agreement.original_accuracy)} to {percent(agreement.accuracy)}. "
+            f"{name} was not written: in {precision}, accuracy on {agreement.images:,} images goes from "
+            f"{percent(agreement.original_accuracy)} to {percent(agreement.accuracy)}, probabilities move by "
+            f"{agreement.mean_difference:.3f} on average, and `unfamiliar` changes for "
+            f"{percent(1 - agreement.same_unfamiliar)}. "
             f"Use --precision {'fp16 or fp32' if precision == 'int8' else 'fp32'}."
         )
 

@@ -12,7 +12,6 @@ from PIL import Image
 from regraft.api.classifier import Classifier
 from regraft.api.load import load
 from regraft.api.trial import EVERYTHING, Trial, choose_trial, with_classes_of
-from regraft.data.options import DataOptions
 from regraft.deploy import check
 from regraft.errors import ModelError, SettingsError, import_extra
 from regraft.files import atomic_file
@@ -89,7 +88,7 @@ def export(
     original = _on_cpu(model)
     trial = None
     if data is not None:
-        trial = choose_trial(data, None, None, DataOptions(**data_options), progress)
+        trial = choose_trial(data, None, None, data_options, progress)
         with_classes_of(original.manifest, trial.table)
     job = _Job(original, out, precision, trial, overwrite, progress)
     return _to_timm(job) if format == "timm" else _to_onnx(job, batched)

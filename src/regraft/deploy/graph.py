@@ -24,14 +24,14 @@ from regraft.version import __version__
 
 OPSET = 20  # the first with GELU as one operator
 
-# Pillow's bicubic filter: across, then down, with whole numbers after each pass.
+# Pillow's bicubic filter: across, then down, with whole numbers after each pass. It rounds halves up.
 _BICUBIC = 'mode = "cubic", antialias = 1, cubic_coeff_a = -0.5, exclude_outside = 1'
 _RESIZE = """
 resize (uint8[height, width, 3] {image}) => (uint8[1, {size}, {size}, 3] {pixels})
 <
     int64[1] v_zero = {{0}}, int64[1] v_one = {{1}}, int64[1] v_two = {{2}}, int64[2] v_front = {{1, 3}},
     int64[2] v_axes = {{2, 3}}, int64[1] v_resize = {{{resize}}}, int64[1] v_size = {{{size}}},
-    float v_black = {{0}}, float v_white = {{255}}
+    float v_black = {{0}}, float v_white = {{255}}, float v_half = {{0.5}}
 >
 {{
     v_shape = Shape <end = 2> ({image})
@@ -48,7 +48,8 @@ resize (uint8[height, width, 3] {image}) => (uint8[1, {size}, {size}, 3] {pixels
     v_float = Cast <to = 1> (v_batch)
     v_across = Resize <{bicubic}> (v_float, "", "", v_first_sizes)
     v_across_clipped = Clip (v_across, v_black, v_white)
-    v_across_whole = Round (v_across_clipped)
+    v_across_raised = Add (v_across_clipped, v_half)
+    v_across_whole = Floor (v_across_raised)
     v_down = Resize <{bicubic}> (v_across_whole, "", "", v_second_sizes)
 
     v_margins = Sub (v_target, v_size)
@@ -56,7 +57,8 @@ resize (uint8[height, width, 3] {image}) => (uint8[1, {size}, {size}, 3] {pixels
     v_ends = Add (v_starts, v_size)
     v_window = Slice (v_down, v_starts, v_ends, v_axes)
     v_clipped = Clip (v_window, v_black, v_white)
-    v_whole = Round (v_clipped)
+    v_raised = Add (v_clipped, v_half)
+    v_whole = Floor (v_raised)
     v_bytes = Cast <to = 2> (v_whole)
     {pixels} = Transpose <perm = [0, 2, 3, 1]> (v_bytes)
 }}

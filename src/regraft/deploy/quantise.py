@@ -51,6 +51,8 @@ def _quantise_products(model: onnx.ModelProto) -> onnx.ModelProto:
 def _quantise_convolutions(model: onnx.ModelProto, inputs: Iterable[np.ndarray]) -> onnx.ModelProto:
     from onnxruntime.quantization import QuantType, quantize_static
 
+    # The first convolution is small, and every later one would enlarge its errors.
+    first = next(node.name for node in model.graph.node if node.op_type == "Conv")
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
         onnx.save(model, source)
@@ -59,6 +61,7 @@ def _quantise_convolutions(model: onnx.ModelProto, inputs: Iterable[np.ndarray])
             target,
             _Examples(model.graph.input[0].name, inputs),
             op_types_to_quantize=["Conv"],
+            nodes_to_exclude=[first],
             per_channel=True,
             reduce_range=True,  # or sums overflow on processors without VNNI, and answers differ by machine
             activation_type=QuantType.QUInt8,

@@ -53,9 +53,10 @@ def serve(
     _import_needed()
     import uvicorn
 
-    from regraft.deploy.gate import is_loopback
+    from regraft.deploy.gate import check_token, is_loopback
     from regraft.deploy.routes import build_app
 
+    check_token(token)
     if token is None and not is_loopback(host):
         raise SettingsError(
             f"--host {host} lets other machines in, so it needs a token. Set REGRAFT_TOKEN to a long random "

@@ -1,0 +1,121 @@
+"""Does ONNX Runtime alone agree with `regraft predict`, and how soon does a cold command answer?
+
+usage: export.py MODEL TASK [MODEL TASK ...] [--images N] [--photos N] [--fastai]
+Prints a JSON line for each model. Each TASK is labelled data with a test split.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from regraft.data.decode import read_image
+from regraft.data.scan import scan
+
+REGRAFT = [sys.executable, "-m", "regraft"]
+WITHOUT_REGRAFT = [sys.executable, Path(__file__).parents[1] / "examples" / "onnx_predict.py"]
+PATHS_PER_COMMAND = 2000
+COLD_RUNS = 5
+
+# Training would not change how long the model takes to load.
+SAVE_FASTAI = """
+import sys
+from fastai.vision.all import ImageDataLoaders, Resize, vision_learner
+files = sys.argv[2:]
+labels = [str(number % 2) for number in range(len(files))]
+loaders = ImageDataLoaders.from_lists(".", files, labels, item_tfms=Resize(224), bs=2)
+vision_learner(loaders, "resnet18.tv_in1k").export(sys.argv[1])
+"""
+ASK_FASTAI = """
+import sys
+from fastai.vision.all import load_learner
+print(load_learner(sys.argv[1]).predict(sys.argv[2])[0])
+"""
+
+
+def output_of(*command: object) -> str:
+    result = subprocess.run(list(map(str, command)), capture_output=True, encoding="utf-8")
+    if result.returncode:
+        sys.exit(result.stderr)
+    return result.stdout
+
+
+def spread(files: list[str], most: int) -> list[str]:
+    return [files[row] for row in np.linspace(0, len(files) - 1, min(most, len(files))).astype(int)]
+
+
+def as_photos(files: list[str], folder: Path) -> list[str]:
+    """The images as a phone stores them: 12 megapixels, with sensor noise, on their side."""
+    noise, exif = (
+        np.random.default_rng(0).normal(0, 4, (3000, 4000, 3)).round().astype(np.int16),
+        Image.Exif(),
+    )
+    exif[0x0112] = 6
+    paths = [str(folder / f"{number}.jpg") for number in range(len(files))]
+    for file, path in zip(files, paths, strict=True):
+        large = np.asarray(read_image(file).transpose(Image.Transpose.ROTATE_90).resize((4000, 3000)))
+        Image.fromarray((large + noise).clip(0, 255).astype(np.uint8)).save(path, quality=90, exif=exif)
+    return paths
+
+
+def agreement(model: str, exported: Path, files: list[str]) -> dict[str, float]:
+    same, differences = 0, []
+    for start in range(0, len(files), PATHS_PER_COMMAND):
+        part = files[start : start + PATHS_PER_COMMAND]
+        ours = output_of(*REGRAFT, "predict", model, *part, "--json").splitlines()
+        alone = output_of(*WITHOUT_REGRAFT, exported, *part).splitlines()
+        for before, after in zip(map(json.loads, ours), map(json.loads, alone), strict=True):
+            answers = [set(record.get("labels", [record.get("label")])) for record in (before, after)]
+            same += answers[0] == answers[1]
+            differences.append(abs(before["top"][0]["probability"] - after["probability"]))
+    return {"images": len(files), "same": same, "largest_difference": round(max(differences), 5)}
+
+
+def cold_seconds(commands: dict[str, list[object]]) -> dict[str, float]:
+    """The median time of each command, run in turns so that both meet the same load."""
+    seconds: dict[str, list[float]] = {name: [] for name in commands}
+    for _ in range(COLD_RUNS):
+        for name, command in commands.items():
+            start = time.perf_counter()
+            output_of(*command)
+            seconds[name].append(time.perf_counter() - start)
+    return {name: round(statistics.median(times), 2) for name, times in seconds.items()}
+
+
+def measure(model: str, task: str, options: argparse.Namespace, folder: Path) -> dict[str, object]:
+    files = [sample.path for sample in scan(task).samples if sample.split == "test"]
+    exported, start = folder / "model.onnx", time.perf_counter()
+    written = json.loads(output_of(*REGRAFT, "export", model, "-o", exported, "--json"))
+    record = {"task": task, "export_s": round(time.perf_counter() - start, 1), "bytes": written["bytes"]}
+    record["test"] = agreement(model, exported, spread(files, options.images))
+    if options.photos:
+        record["photos"] = agreement(model, exported, as_photos(spread(files, options.photos), folder))
+    commands = {"regraft": [*REGRAFT, "predict", exported, files[0]]}
+    if options.fastai:
+        output_of(sys.executable, "-c", SAVE_FASTAI, folder / "fastai.pkl", *spread(files, 10))
+        commands["fastai"] = [sys.executable, "-c", ASK_FASTAI, folder / "fastai.pkl", files[0]]
+        options.fastai = False  # it takes the same time for every task
+    return record | {"cold_s": cold_seconds(commands)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("pairs", nargs="+", metavar="MODEL TASK")
+    parser.add_argument("--images", type=int, default=sys.maxsize, help="test images per task (default: all)")
+    parser.add_argument("--photos", type=int, default=35, help="12-megapixel photos per task")
+    parser.add_argument("--fastai", action="store_true", help="also time a fastai script (needs fastai)")
+    options = parser.parse_args()
+    for model, task in zip(options.pairs[::2], options.pairs[1::2], strict=True):
+        with tempfile.TemporaryDirectory() as folder:
+            print(json.dumps(measure(model, task, options, Path(folder))), flush=True)
+
+
+if __name__ == "__main__":
+    main()
