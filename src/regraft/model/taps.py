@@ -102,18 +102,23 @@ class TappedNetwork(nn.Module):
     def evidence(self, stages: list[Stage], classes: Tensor) -> Tensor:
         """How much each position speaks for each image's class (B,) -> (B, h, w).
 
-        Exact for means and deviations. A class token has no position, so its weights judge the patches.
+        Exact for means and deviations. A class token has no position, so its weights judge the patches,
+        but only in the last quarter of the stages: before that, patches and token have nothing in common.
         """
         weight = self.head.weight
         if len(weight) > 1:
             weight = weight - weight.mean(0)
         per_tap = weight[classes].unsqueeze(2).split([tap.width for tap in self.taps], 1)
         side = math.isqrt(stages[-1].positions.shape[1])
+        first_late = len(stages) - max(1, len(stages) // 4)
         maps = []
         for tap, weights in zip(self.taps, per_tap, strict=True):
             positions = stages[tap.stage].positions.float()
-            if tap.width != positions.shape[2]:
+            if tap.width != positions.shape[2] or (tap.kind == "token" and tap.stage < first_late):
                 continue
+            if tap.kind == "pooled":
+                norm = getattr(getattr(self.backbone, "head", None), "norm", None)
+                weights = through_norm(weights, norm, positions)
             if tap.kind == "std":
                 squares = (positions - positions.mean(1, keepdim=True)).square()
                 positions = squares / (squares.mean(1, keepdim=True) + _VARIANCE_FLOOR).sqrt() / 2
@@ -123,6 +128,15 @@ class TappedNetwork(nn.Module):
                 grid if own_side == side else F.interpolate(F.avg_pool2d(grid, own_side // side), side)
             )
         return torch.cat(maps, 1).sum(1)
+
+
+def through_norm(weights: Tensor, norm: object, positions: Tensor) -> Tensor:
+    """Weights (B, W, 1) for the layer-normed mean of positions (B, L, W) -> weights for the plain mean."""
+    if not isinstance(norm, nn.LayerNorm) or norm.weight is None or norm.weight.shape != weights.shape[1:2]:
+        return weights
+    scaled, mean = weights * norm.weight.float()[:, None], positions.mean(1, keepdim=True)
+    spread = ((mean - mean.mean(2, keepdim=True)).square().mean(2, keepdim=True) + norm.eps).sqrt()
+    return (scaled - scaled.mean(1, keepdim=True)) / spread
 
 
 def summarise(stages: list[Stage], taps: Sequence[Tap]) -> list[Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regraft.model.taps import as_positions
+from regraft.model.taps import as_positions, through_norm
 
 
 @dataclass
@@ -17,6 +17,7 @@ class Trace:
     embedding: Tensor  # (B, D): what the last linear layer was given
     last_layer: nn.Linear | None
     positions: Tensor | None  # (B, L, W): the last output that still had positions
+    norm: nn.LayerNorm | None  # between the pooling of those positions and the last layer
 
     def evidence(self, classes: Tensor) -> Tensor:
         """(B,) -> (B, h, w): class activation where the head reads the map directly, else plain activity."""
@@ -26,7 +27,9 @@ class Trace:
         if self.last_layer is not None and self.last_layer.in_features == positions.shape[2]:
             weight = self.last_layer.weight.float()
             weight = torch.cat([-weight, weight]) if len(weight) == 1 else weight - weight.mean(0)
-            strength = (positions @ weight[classes].unsqueeze(2)).squeeze(2)
+            strength = (positions @ through_norm(weight[classes].unsqueeze(2), self.norm, positions)).squeeze(
+                2
+            )
         else:
             strength = positions.square().mean(2).sqrt()
         side = math.isqrt(positions.shape[1])
@@ -43,7 +46,9 @@ def trace(network: nn.Module, images: Tensor) -> Trace:
         if isinstance(layer, nn.Linear) and output.ndim == 2:
             seen["layer"], seen["embedding"] = layer, inputs[0]
         elif _has_positions(output):
-            seen["map"] = output
+            seen["map"], seen["norm"] = output, None
+        elif isinstance(layer, nn.LayerNorm):
+            seen["norm"] = layer
 
     hooks = [layer.register_forward_hook(watch) for layer in network.modules()]
     try:
@@ -53,7 +58,8 @@ def trace(network: nn.Module, images: Tensor) -> Trace:
             hook.remove()
     positions = as_positions(seen["map"]) if "map" in seen else None
     embedding = seen.get("embedding", output if positions is None else positions.mean(1))
-    return Trace(output, embedding.float().reshape(images.shape[0], -1), seen.get("layer"), positions)
+    embedding = embedding.float().reshape(images.shape[0], -1)
+    return Trace(output, embedding, seen.get("layer"), positions, seen.get("norm"))
 
 
 def _has_positions(output: Tensor) -> bool:
