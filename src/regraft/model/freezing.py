@@ -17,8 +17,8 @@ def stages_of(network: nn.Module) -> list[list[nn.Parameter]]:
     taken = set(map(id, head))
     body: Any = network.backbone if isinstance(network, TappedNetwork) else network
     if hasattr(body, "group_matcher"):
-        groups = group_parameters(body, body.group_matcher(coarse=True), output_values=True)
-        stages = [groups[index] for index in sorted(groups)]
+        groups = group_parameters(body, body.group_matcher(coarse=True))
+        stages = [[body.get_parameter(name) for name in groups[index]] for index in sorted(groups)]
     else:
         stages = [list(body.parameters(recurse=False)), *(list(child.parameters()) for child in body.children())]
     distinct = []
