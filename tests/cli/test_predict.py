@@ -1,11 +1,14 @@
 import csv
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 from colour_model import COLOURS, colour_model, command, paint
 from PIL import Image
+
+from regraft.deploy.export import export
 
 
 @pytest.fixture
@@ -106,8 +109,28 @@ def test_a_multi_label_image_goes_into_each_of_its_folders(tmp_path, capsys):
     assert "both.png,red|green," in (tmp_path / "out.csv").read_text()
 
 
-def test_a_closed_pipe_is_quiet(model, photos):
-    arguments = [sys.executable, "-m", "regraft", "predict", model, photos]
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    path = tmp_path_factory.mktemp("export") / "model.onnx"
+    export(colour_model(["red", "green", "鸟"]), path)
+    return path
+
+
+def test_an_export_predicts_and_evaluates_without_torch_in_any_code_page(exported, photos, tmp_path):
+    def run(*arguments):
+        line = [sys.executable, "-X", "importtime", "-m", "regraft", *arguments]
+        done = subprocess.run(line, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+        assert b"onnxruntime" in done.stderr and b" torch" not in done.stderr
+        return done.stdout.decode("cp1252")
+
+    assert "1.png  \\u9e1f 99.9%" in run("predict", exported, photos)
+    for colour in ("red", "green"):
+        paint(tmp_path / "data" / colour / "1.png", "red")
+    assert json.loads(run("evaluate", exported, tmp_path / "data", "--json"))["accuracy"] == 0.5
+
+
+def test_a_closed_pipe_is_quiet(exported, photos):
+    arguments = [sys.executable, "-m", "regraft", "predict", exported, photos]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert process.stderr.read() == b""

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from regraft.cli.model_options import SplitFrom, SplitName
-from regraft.cli.shared import AsJson, Device, flags_from, print_json
+from regraft.cli.results import print_result
+from regraft.cli.shared import AsJson, Device, flags_from
 from regraft.data.options import DataOptions
 
 
@@ -28,7 +29,4 @@ def compare(
     result = comparison.compare(
         models, data=data, split=split, split_from=split_from, device=device, **data_options
     )
-    if as_json:
-        print_json(result.record())
-    else:
-        print(result)
+    print_result(result, as_json)

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from regraft.cli.model_options import Model, Precision, SplitFrom, SplitName
-from regraft.cli.shared import AsJson, Device, flags_from, print_json
+from regraft.cli.results import print_result
+from regraft.cli.shared import AsJson, Device, flags_from
 from regraft.data.options import DataOptions
 
 
@@ -25,7 +26,4 @@ def evaluate(
 
     classifier = load(model, device=device, precision=precision)
     evaluation = classifier.evaluate(data, split, split_from=split_from, **data_options)
-    if as_json:
-        print_json(evaluation.record())
-    else:
-        print(evaluation)
+    print_result(evaluation, as_json)

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from regraft.cli.model_options import Overwrite
-from regraft.cli.shared import AsJson, print_json
+from regraft.cli.results import print_result
+from regraft.cli.shared import AsJson
 from regraft.terminal import TerminalProgress
 
 
@@ -36,7 +37,4 @@ def inspect(
 
         plots.save(result.plot_filters(), filters)
         TerminalProgress().note(f"Drew the filters in {filters}.")
-    if as_json:
-        print_json(result.record())
-    else:
-        print(result)
+    print_result(result, as_json)

@@ -16,10 +16,10 @@ from regraft.model.manifest import Manifest
 
 Writer = Callable[[Prediction | Failure], None]
 
-# How a file from an earlier `predict` begins, in each format; an empty file has nothing to lose either.
+# How a file from an earlier `predict` begins, in each format.
 _OWN_BEGINNING = {
-    ".csv": re.compile(rb"path,labels?,(names?,)?probability,unfamiliar,[\w,]*,error\r?\n|$"),
-    ".jsonl": re.compile(rb'\{"path": .*("error": ".*"|"unfamiliar": (true|false).*)\}\r?\n|$'),
+    ".csv": re.compile(rb"path,labels?,(names?,)?probability,unfamiliar,[\w,]*,error\r?\n"),
+    ".jsonl": re.compile(rb'\{"path": .*("error": ".*"|"unfamiliar": (true|false).*)\}\r?\n'),
 }
 _BEGINNING_BYTES = 1 << 20
 
@@ -48,7 +48,7 @@ def check_plot(path: Path, overwrite: bool) -> None:
 def check_free(path: Path, overwrite: bool) -> None:
     if path.is_dir():
         raise SettingsError(f"{path}: a folder is there. Give the name of a file to write.")
-    if path.exists() and not overwrite:
+    if path.exists() and path.stat().st_size and not overwrite:
         raise SettingsError(
             f"{path}: a file is there and would be lost. Choose another name, or pass --overwrite."
         )
