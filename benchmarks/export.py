@@ -1,6 +1,6 @@
 """Does ONNX Runtime alone agree with `regraft predict`, and how soon does a cold command answer?
 
-usage: export.py MODEL TASK [MODEL TASK ...] [--images N] [--photos N] [--fastai]
+usage: export.py MODEL TASK [MODEL TASK ...] [--images N] [--photos N] [--fastai PYTHON]
 Prints a JSON line for each model. Each TASK is labelled data with a test split.
 """
 
@@ -99,9 +99,9 @@ def measure(model: str, task: str, options: argparse.Namespace, folder: Path) ->
         record["photos"] = agreement(model, exported, as_photos(spread(files, options.photos), folder))
     commands = {"regraft": [*REGRAFT, "predict", exported, files[0]]}
     if options.fastai:
-        output_of(sys.executable, "-c", SAVE_FASTAI, folder / "fastai.pkl", *spread(files, 10))
-        commands["fastai"] = [sys.executable, "-c", ASK_FASTAI, folder / "fastai.pkl", files[0]]
-        options.fastai = False  # it takes the same time for every task
+        output_of(options.fastai, "-c", SAVE_FASTAI, folder / "fastai.pkl", *spread(files, 10))
+        commands["fastai"] = [options.fastai, "-c", ASK_FASTAI, folder / "fastai.pkl", files[0]]
+        options.fastai = None  # it takes the same time for every task
     return record | {"cold_s": cold_seconds(commands)}
 
 
@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("pairs", nargs="+", metavar="MODEL TASK")
     parser.add_argument("--images", type=int, default=sys.maxsize, help="test images per task (default: all)")
     parser.add_argument("--photos", type=int, default=35, help="12-megapixel photos per task")
-    parser.add_argument("--fastai", action="store_true", help="also time a fastai script (needs fastai)")
+    parser.add_argument("--fastai", metavar="PYTHON", help="an interpreter with fastai, to time it too")
     options = parser.parse_args()
     for model, task in zip(options.pairs[::2], options.pairs[1::2], strict=True):
         with tempfile.TemporaryDirectory() as folder:

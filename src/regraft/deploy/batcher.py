@@ -27,8 +27,12 @@ class Batcher(Generic[Job, Result]):
         return await result
 
     async def _drain(self) -> None:
+        count = len(self._waiting)
         while self._waiting:
-            batch, self._waiting = self._waiting[: self._most], self._waiting[self._most :]
+            # Clients that ask again once answered would settle into batches of one and of all the rest, and a
+            # batch of one wastes cores. Growing only half way evens the two out.
+            count = min(self._most, len(self._waiting), (count + len(self._waiting) + 1) // 2)
+            batch, self._waiting = self._waiting[:count], self._waiting[count:]
             await self._run(batch)
 
     async def _run(self, batch: list[tuple[Job, asyncio.Future[Result]]]) -> None:

@@ -1,5 +1,6 @@
 """`serve` and `create_app`: a model behind HTTP."""
 
+import logging
 import os
 import signal
 import socket
@@ -65,6 +66,7 @@ def serve(
     bounds = Limits(**limits)
     with _bound(host, port) as listener:
         app = build_app(_loaded(model, device), bounds, token, local_only=True)
+        logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # the client is told the cause
         config = uvicorn.Config(app, log_level="warning", timeout_keep_alive=_KEEP_ALIVE_SECONDS, ws="none")
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         with _returning_when_stopped():

@@ -109,7 +109,7 @@ def _open_session(path: Path, device: str | None) -> Any:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # A stranger's model may name other files as its weights. Under a plain file, none can be found.
     options.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", os.path.realpath(runtime.__file__)
+        "session.model_external_initializers_file_folder_path", os.path.realpath(__file__)
     )
     content = path.read_bytes()
     try:

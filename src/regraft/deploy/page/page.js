@@ -99,6 +99,10 @@ function draw() {
   context.imageSmoothingQuality = "high";
   context.drawImage(picture, 0, 0, width, height);
   if (!element("heat").checked) return;
+  // In grey, the picture's own colours cannot be taken for heat.
+  context.globalCompositeOperation = "saturation";
+  context.fillRect(0, 0, width, height);
+  context.globalCompositeOperation = "source-over";
   const [left, top, right, bottom] = record.window;
   const layer = heatLayer(record.heatmap);
   context.drawImage(layer, left * width, top * height, (right - left) * width, (bottom - top) * height);
