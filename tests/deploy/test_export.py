@@ -53,7 +53,8 @@ def assert_same_in_runtime_alone(model, path):
 
 def assert_same_in_regraft(model, path):
     exported = load(path)
-    assert exported.manifest == model.manifest
+    # Saving the model, as another test may have done, adds the checksum.
+    assert replace(exported.manifest, weights_sha256=model.manifest.weights_sha256) == model.manifest
     for before, after in zip(model.predict(PICTURES), exported.predict(PICTURES), strict=True):
         assert (after.labels, after.unfamiliar) == (before.labels, before.unfamiliar)
         assert_allclose(after.probabilities, before.probabilities, atol=1e-4)
