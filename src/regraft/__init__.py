@@ -1,6 +1,75 @@
 """Transfer learning on images: `train` a classifier, `load` it, and `predict`."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from regraft.errors import RegraftError
 from regraft.version import __version__
 
-__all__ = ["RegraftError", "__version__"]
+if TYPE_CHECKING:
+    from regraft.api.audit import audit
+    from regraft.api.classifier import Classifier
+    from regraft.api.comparison import compare
+    from regraft.api.inspection import inspect
+    from regraft.api.load import load
+    from regraft.api.prediction import Failure, Prediction
+    from regraft.api.train import train
+    from regraft.data.decode import read_image
+    from regraft.data.scan import scan
+    from regraft.deploy.export import export
+    from regraft.deploy.server import create_app, serve
+    from regraft.progress import Progress
+    from regraft.report import plots
+    from regraft.training.recipe import Recipe
+
+# Each name's module, imported on first use so that `import regraft` is instant.
+_HOMES = {
+    "Classifier": "api.classifier",
+    "Failure": "api.prediction",
+    "Prediction": "api.prediction",
+    "Progress": "progress",
+    "Recipe": "training.recipe",
+    "audit": "api.audit",
+    "compare": "api.comparison",
+    "create_app": "deploy.server",
+    "export": "deploy.export",
+    "inspect": "api.inspection",
+    "load": "api.load",
+    "read_image": "data.decode",
+    "scan": "data.scan",
+    "serve": "deploy.server",
+    "train": "api.train",
+}
+
+__all__ = [
+    "Classifier",
+    "Failure",
+    "Prediction",
+    "Progress",
+    "Recipe",
+    "RegraftError",
+    "__version__",
+    "audit",
+    "compare",
+    "create_app",
+    "export",
+    "inspect",
+    "load",
+    "plots",
+    "read_image",
+    "scan",
+    "serve",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "plots":
+        return importlib.import_module("regraft.report.plots")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'regraft' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"regraft.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

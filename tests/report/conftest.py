@@ -4,9 +4,9 @@ from browser import chromium
 from PIL import Image
 
 from regraft.analysis.metrics import measure
-from regraft.analysis.results import Findings
+from regraft.analysis.results import Findings, Scored
 from regraft.data.table import ImageTable, Sample
-from regraft.report.content import AuditContent, RunContent, Scored
+from regraft.report.content import AuditContent, RunContent
 
 
 @pytest.fixture(scope="module")

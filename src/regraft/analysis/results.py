@@ -7,6 +7,8 @@ or booleans (N, C) for multi-label data.
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 
 @dataclass(frozen=True, kw_only=True)
 class ClassMetrics:
@@ -81,3 +83,22 @@ class Findings:
     suspects: tuple[Suspect, ...] = ()  # most suspect first
     outliers: tuple[int, ...] = ()  # most unusual first
     shortcuts: tuple[Shortcut, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scored:
+    """A model's answers on images that it did not learn from."""
+
+    split: str  # "test", "val", "held_out" or "cross_validation"
+    rows: np.ndarray  # (N,) into the table
+    probabilities: np.ndarray  # (N, C)
+    leaked: np.ndarray  # (N,) True where the image has a copy among those that the model learnt from
+    metrics: Metrics  # the headline: without the leaked images, unless all of them are leaked
+    with_leaks: Metrics | None = None
+    on_original_labels: Metrics | None = None  # where corrections changed labels of this split
+    chose_the_model: bool = False  # these images steered a choice, so the figure is a little optimistic
+
+    @property
+    def counted(self) -> np.ndarray | slice:
+        """Selects the images behind `metrics`; a slice where that is all of them, which copies nothing."""
+        return ~self.leaked if self.leaked.any() and not self.leaked.all() else slice(None)

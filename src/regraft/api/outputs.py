@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
@@ -54,13 +54,41 @@ class Outputs:
         try:
             with lock:
                 self._check(overwrite=overwrite, resume=resume)  # another run may have finished meanwhile
-                with atomic_file(self.run / _RUN_MARKER) as marker:
-                    marker.write_text(json.dumps({"written_by": "regraft", "model": self.model.name}))
+                if not (self.run / _RUN_MARKER).exists():
+                    self._mark({})
+                for leftover in self.run.glob("**/.*.partial*"):  # of a run that was killed
+                    leftover.unlink()
                 yield
         finally:
             with suppress(OSError):
                 if _names_in(self.run) == {_RUN_MARKER}:
                     shutil.rmtree(self.run)
+
+    def begin(self, identity: dict[str, Any], *, resume: bool) -> bool:
+        """Record the data and settings of the run. True if `resume` finds this very run finished."""
+        identity, earlier = json.loads(json.dumps(identity)), _read_json(self.run / _RUN_MARKER)
+        if resume and (before := earlier.get("identity")):
+            if changed := sorted(
+                name for name in before | identity if before.get(name) != identity.get(name)
+            ):
+                raise ModelError(
+                    f"{self.run}: cannot resume, because these have changed: {', '.join(changed)}. "
+                    "Put them back, or start again with --overwrite."
+                )
+            if earlier.get("finished") and _names_in(self.model):
+                return True
+        else:
+            shutil.rmtree(self.checkpoints, ignore_errors=True)
+        self._mark({"identity": identity, "finished": False})
+        return False
+
+    def end(self) -> None:
+        self._mark(_read_json(self.run / _RUN_MARKER) | {"finished": True})
+        shutil.rmtree(self.checkpoints, ignore_errors=True)
+
+    def _mark(self, record: dict[str, Any]) -> None:
+        with atomic_file(self.run / _RUN_MARKER) as marker:
+            marker.write_text(json.dumps({"written_by": "regraft"} | record, indent=2))
 
     def write_model(self, manifest: Manifest, scorer: "Scorer") -> Manifest:
         from regraft.model.weights import write_weights
@@ -75,16 +103,15 @@ class Outputs:
     def _check(self, *, overwrite: bool, resume: bool) -> None:
         restore_interrupted_swap(self.model)
         self._check_model_is_ours()
-        if _names_in(self.run) and not _has_key(self.run / _RUN_MARKER, "written_by"):
+        if _names_in(self.run) and _read_json(self.run / _RUN_MARKER).get("written_by") != "regraft":
             raise ModelError(
                 f"{self.run}: regraft did not write this, so it stays as it is. Choose another -o."
             )
-        unfinished = any(self.checkpoints.glob("[!.]*"))
-        if overwrite or (resume and unfinished):
+        if overwrite or (resume and "identity" in _read_json(self.run / _RUN_MARKER)):
             return
         if _names_in(self.model):
             raise ModelError(f"{self.model}: a model is there. Choose another -o, or pass --overwrite.")
-        if unfinished:
+        if any(self.checkpoints.glob("[!.]*")):
             raise ModelError(
                 f"{self.run}: an unfinished run is there. Pass --resume, or --overwrite to start again."
             )
@@ -93,7 +120,7 @@ class Outputs:
 
     def _check_model_is_ours(self) -> None:
         names = _names_in(self.model)
-        if names and not _has_key(self.model / MANIFEST, "weights_sha256"):
+        if names and "weights_sha256" not in _read_json(self.model / MANIFEST):
             raise ModelError(
                 f"{self.model}: regraft did not write this, so it stays as it is. Choose another -o."
             )
@@ -111,8 +138,9 @@ def _names_in(path: Path) -> set[str]:
     return {name for name in names if not (name.startswith(".") and ".partial" in name)}
 
 
-def _has_key(path: Path, key: str) -> bool:
+def _read_json(path: Path) -> dict[str, Any]:
+    """Empty unless the file holds a JSON object."""
     try:
-        return key in json.loads(path.read_bytes())
+        return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):
-        return False
+        return {}

@@ -1,12 +1,16 @@
 """The `regraft` command: its verbs, and the one place where errors become an exit status."""
 
+import io
 import os
 import sys
 from typing import Annotated
 
 import typer
 
+from regraft.cli.audit import audit
+from regraft.cli.cache import cache
 from regraft.cli.compare import compare
+from regraft.cli.demo import demo
 from regraft.cli.evaluate import evaluate
 from regraft.cli.explain import explain
 from regraft.cli.export import export
@@ -14,18 +18,14 @@ from regraft.cli.inspect import inspect
 from regraft.cli.predict import predict
 from regraft.cli.scan import scan
 from regraft.cli.serve import serve
+from regraft.cli.train import train
 from regraft.errors import RegraftError
 from regraft.terminal import printable
 from regraft.version import __version__
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(predict)
-app.command()(evaluate)
-app.command()(explain)
-app.command()(inspect)
-app.command()(compare)
-app.command()(export)
-app.command()(serve)
+for verb in (demo, train, predict, evaluate, scan, audit, explain, inspect, compare, export, serve, cache):
+    app.command()(verb)
 
 
 def _show_version(asked: bool) -> None:
@@ -43,10 +43,11 @@ def _regraft(
     """Turn a folder of labelled pictures into an accurate classifier, with a report on whether to trust it."""
 
 
-app.command()(scan)
-
-
 def main() -> None:
+    # Idle OpenMP threads otherwise spin for so long that a busy machine runs PyTorch ten times slower.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a Chinese class name must not crash a Western console
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="regraft")
     except RegraftError as error:

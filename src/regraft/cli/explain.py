@@ -9,7 +9,6 @@ import typer
 
 from regraft.cli.model_options import Images, Model
 from regraft.cli.predict import Tally
-from regraft.cli.results import print_text
 from regraft.cli.shared import AsJson, Device, print_json
 from regraft.errors import SettingsError
 from regraft.report.display import one_line
@@ -54,6 +53,6 @@ def explain(
             if as_json:
                 print_json(record)
             else:
-                print_text(one_line(line))
+                print(one_line(line), flush=True)
     tally.require_an_answer()
     TerminalProgress().note(f"Drew {counted(tally.answered, 'heatmap')} in {out}.")

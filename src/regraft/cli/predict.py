@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from regraft.cli.model_options import Images, Model, Overwrite, Precision
-from regraft.cli.results import print_text
 from regraft.cli.shared import AsJson, Device, print_json
 from regraft.errors import DataError, SettingsError
 from regraft.progress import SILENT
@@ -138,7 +137,7 @@ class Tally:
 def print_line(result: "Prediction | Failure") -> None:
     others = [] if result.error is not None else [c for c in result.top if c not in result.chosen]
     runners_up = f"  [{', '.join(map(str, others))}]" if others else ""
-    print_text(one_line(f"{result.path}  {result}{runners_up}"))
+    print(one_line(f"{result.path}  {result}{runners_up}"), flush=True)
 
 
 def _output_is_a_file() -> bool:

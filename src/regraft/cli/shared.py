@@ -4,11 +4,14 @@ import dataclasses
 import functools
 import inspect
 import json
+import time
 import typing
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+
+STARTED = time.monotonic()  # a time limit counts the imports too
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1 or mps. By default, the fastest.")]
@@ -45,6 +48,8 @@ def flags_from(*settings: type) -> Callable[[Callable[..., None]], Callable[...,
 
 
 def _flag(field: dataclasses.Field, kind: Any) -> inspect.Parameter:
-    option = typer.Option(help=field.metadata["help"], show_default=False)
+    # A switch that is off by default needs no --no- form.
+    names = ["--" + field.name.replace("_", "-")] if field.default is False else []
+    option = typer.Option(*names, help=field.metadata["help"], show_default=False)
     annotation = Annotated[field.metadata.get("flag_type", kind) | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

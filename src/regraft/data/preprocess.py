@@ -1,6 +1,6 @@
 """The one record of how a picture becomes a network's input, shared by training, export and serving."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -26,6 +26,10 @@ class View:
     @classmethod
     def whole(cls, size: int) -> "View":
         return cls(size=size, resize=size)
+
+    def uncropped(self) -> "View":
+        """The view that augmentation starts from."""
+        return replace(self, size=self.resize)
 
     @property
     def draft(self) -> int:

@@ -16,7 +16,7 @@ from torch import nn
 from regraft.errors import ModelError
 from regraft.model import hub
 from regraft.model.build import build, create_timm, without_random_init
-from regraft.model.manifest import Blueprint
+from regraft.model.manifest import CUSTOM, Blueprint
 from regraft.model.small_networks import SMALL_NETWORKS
 
 _LOCAL_ADVICE = "pass --backbone a folder that holds the backbone's config.json and model.safetensors"
@@ -66,9 +66,24 @@ class Backbone:
                 f"Try --size {self.native_size}, or fetch the weights again."
             ) from cause
 
-    def nearest_size(self, wanted: int) -> int:
+    @classmethod
+    def standing_for(cls, module: nn.Module) -> "Backbone":
+        """Describes a network that the user wrote, whose input is as ImageNet's unless timm says otherwise."""
+        known: dict[str, Any] = {
+            name: tuple(value)
+            for name, value in getattr(module, "pretrained_cfg", {}).items()
+            if name in ("mean", "std")
+        }
+        return cls(name=type(module).__name__, architecture=CUSTOM, **known)
+
+    def nearest_size(self, wanted: int, *, at_most: bool = False) -> int:
         """The input size closest to `wanted` that the network takes whole."""
-        return max(1, round(wanted / self._size_step)) * self._size_step
+        steps = wanted // self._size_step if at_most else round(wanted / self._size_step)
+        return max(1, steps) * self._size_step
+
+    def usual_size(self) -> int:
+        """Its own size, unless that is a costly one such as DINOv2's 518 px."""
+        return self.nearest_size(min(self.native_size, 224))
 
     @cached_property
     def _size_step(self) -> int:

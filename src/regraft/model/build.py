@@ -25,7 +25,7 @@ def build(blueprint: Blueprint) -> nn.Module:
 
 
 def create_timm(name: str, blueprint: Blueprint, **options: Any) -> nn.Module:
-    arguments = blueprint.arguments | {
+    arguments: dict[str, Any] = blueprint.arguments | {
         "num_classes": blueprint.outputs,
         "drop_rate": blueprint.dropout or None,
     }

@@ -1,5 +1,6 @@
 """Runs a scorer in PyTorch: pixels in, scores out."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,7 +33,7 @@ class TorchEngine:
                 found["embeddings"] = look.embeddings
             return {name: tensor.cpu().numpy() for name, tensor in found.items()}
 
-        step = self.hardware.batch_size(len(pixels[0]))
+        step = min(self.hardware.batch_size(len(pixels[0])), math.ceil(len(pixels) / self.hardware.lanes))
         if len(pixels) <= step:  # a lone batch gets every core
             with torch.inference_mode(), self.hardware.kernels():
                 return Scores(**score(pixels))

@@ -20,7 +20,10 @@ def stages_of(network: nn.Module) -> list[list[nn.Parameter]]:
         groups = group_parameters(body, body.group_matcher(coarse=True))
         stages = [[body.get_parameter(name) for name in groups[index]] for index in sorted(groups)]
     else:
-        stages = [list(body.parameters(recurse=False)), *(list(child.parameters()) for child in body.children())]
+        stages = [
+            list(body.parameters(recurse=False)),
+            *(list(child.parameters()) for child in body.children()),
+        ]
     distinct = []
     for stage in stages:
         distinct.append([parameter for parameter in stage if id(parameter) not in taken])

@@ -1,11 +1,13 @@
 """Which device runs the network, and in which precision."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from regraft.errors import SettingsError
@@ -32,6 +34,11 @@ class Hardware:
     @property
     def precision(self) -> str:
         return next(name for name, dtype in _PRECISIONS.items() if dtype == self.dtype)
+
+    @property
+    def lanes(self) -> int:
+        """Batches that `infer` runs side by side."""
+        return 1 if self.is_gpu else min(torch.get_num_threads(), _MOST_LANES)
 
     def __str__(self) -> str:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
@@ -63,8 +70,7 @@ class Hardware:
             with torch.inference_mode(), self.kernels():
                 return forward(batch)
 
-        cores = torch.get_num_threads()
-        lanes = 1 if self.is_gpu else min(cores, _MOST_LANES)
+        cores, lanes = torch.get_num_threads(), self.lanes
         if lanes == 1:
             yield from map(run, batches)
             return
@@ -73,6 +79,14 @@ class Hardware:
                 yield from map_ahead(pool, run, batches, ahead=2 * lanes)
         finally:
             torch.set_num_threads(cores)
+
+    def pace(self, forward: Callable[[np.ndarray], object], size: int) -> float:
+        """Measured seconds an image, for a `forward` that takes uint8 pixels and waits for its result."""
+        pixels = np.zeros((self.batch_size(size), size, size, 3), np.uint8)
+        for rounds in (1, 2):  # the first only warms the kernels up
+            start = time.perf_counter()
+            batches = len(list(self.infer(forward, [pixels] * rounds * self.lanes)))
+        return (time.perf_counter() - start) / (batches * len(pixels))
 
 
 def _use_cores(count: int) -> None:

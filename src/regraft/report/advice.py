@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from regraft.report.content import AuditContent, RunContent, Scored
+from regraft.analysis.results import Scored
+from regraft.report.content import AuditContent, RunContent
 from regraft.report.wording import class_name, counted, listed, percent
 
 MOST_STEPS = 5

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from regraft.analysis.results import Findings, Metrics
+from regraft.analysis.results import Findings, Scored
 from regraft.data.table import ImageTable, Sample
 
 # A row of the table -> its picture, upright RGB, at least thumbnail-sized. Raises ImageError if it has gone.
@@ -24,25 +24,6 @@ def corrections_between(before: ImageTable, after: ImageTable) -> list[Correctio
         for sample in before.samples
         if labels.get(sample.name) != sample.labels
     ]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Scored:
-    """A model's answers on images that it did not learn from."""
-
-    split: str  # "test", "val", "held_out" or "cross_validation"
-    rows: np.ndarray  # (N,) into the table
-    probabilities: np.ndarray  # (N, C)
-    leaked: np.ndarray  # (N,) True where the image has a copy among those that the model learnt from
-    metrics: Metrics  # the headline: without the leaked images, unless all of them are leaked
-    with_leaks: Metrics | None = None
-    on_original_labels: Metrics | None = None  # where corrections changed labels of this split
-    chose_the_model: bool = False  # these images steered a choice, so the figure is a little optimistic
-
-    @property
-    def counted(self) -> np.ndarray | slice:
-        """Selects the images behind `metrics`; a slice where that is all of them, which copies nothing."""
-        return ~self.leaked if self.leaked.any() and not self.leaked.all() else slice(None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -57,6 +57,11 @@ def write_audit(content: AuditContent, path: Path) -> None:
     _write(content, path, "audit", name=content.table.origin, verdict=audit_verdict(content), inputs=[])
 
 
+def written_by_regraft(path: Path) -> bool:
+    with path.open("rb") as page:
+        return b'<meta name="generator" content="regraft">' in page.read(1024)
+
+
 def _scores(content: RunContent) -> dict[str, Any]:
     """What the page says about the most trustworthy split."""
     table, scored = content.audit.table, content.scored[0]

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from regraft.analysis.results import Metrics
+from regraft.analysis.results import Metrics, Scored
 from regraft.report.advice import audit_advice, run_advice
-from regraft.report.content import AuditContent, RunContent, Scored
+from regraft.report.content import AuditContent, RunContent
 from regraft.report.wording import SPLIT_NAMES, class_name, counted, percent
 
 Tone = Literal["good", "caution", "poor"]

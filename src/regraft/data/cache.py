@@ -1,0 +1,170 @@
+"""A bounded store on disk for what is costly to compute again. It may fail in any way; a run then goes without."""
+
+import functools
+import hashlib
+import os
+import sqlite3
+import tempfile
+import threading
+import time
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import PIL
+
+from regraft.errors import SettingsError
+from regraft.files import cache_dir
+
+DEFAULT_LIMIT_GB = 4.0
+_FILE = "features.sqlite"
+_SCHEMA = """
+    PRAGMA page_size = 16384;
+    PRAGMA auto_vacuum = FULL;
+    PRAGMA synchronous = OFF;
+    CREATE TABLE IF NOT EXISTS entries (key BLOB PRIMARY KEY, checksum INTEGER, value BLOB);
+    CREATE TABLE IF NOT EXISTS uses (key BLOB PRIMARY KEY, used REAL, size INTEGER) WITHOUT ROWID;
+    CREATE INDEX IF NOT EXISTS by_age ON uses (used);
+"""
+
+
+def cache_limit() -> int:
+    """In bytes."""
+    text = os.environ.get("REGRAFT_CACHE_GB") or DEFAULT_LIMIT_GB
+    try:
+        return max(0, int(float(text) * 1e9))
+    except (ValueError, OverflowError) as cause:
+        raise SettingsError(f"REGRAFT_CACHE_GB is {text!r}. Set it to a number of gigabytes.") from cause
+
+
+def cache_key(digest: bytes, *settings: object) -> bytes:
+    """For what this very code computes from an image's content under these settings."""
+    return hashlib.sha256(_code_digest() + digest + repr(settings).encode()).digest()[:20]
+
+
+@functools.cache
+def _code_digest() -> bytes:
+    digest = hashlib.sha256(PIL.__version__.encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.digest()
+
+
+class Cache:
+    """Bytes by key, the least recently used going first. Threads and processes may share it."""
+
+    def __init__(self) -> None:
+        self.path = cache_dir() / _FILE
+        self.limit = cache_limit()
+        self._lock = threading.Lock()
+
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
+        found = {}
+        with self._open() as database:
+            for key in keys:
+                row = database.execute("SELECT checksum, value FROM entries WHERE key = ?", (key,)).fetchone()
+                if row and isinstance(row[1], bytes) and row[0] == zlib.crc32(row[1], zlib.crc32(key)):
+                    found[key] = row[1]
+            database.executemany(
+                "UPDATE uses SET used = ? WHERE key = ?", [(time.time(), key) for key in found]
+            )
+        return found
+
+    def put(self, values: Mapping[bytes, bytes]) -> None:
+        if not values or not self.limit:
+            return
+        with self._open() as database:
+            for key, value in values.items():
+                checksum = zlib.crc32(value, zlib.crc32(key))
+                database.execute("REPLACE INTO entries VALUES (?, ?, ?)", (key, checksum, value))
+                database.execute("REPLACE INTO uses VALUES (?, ?, ?)", (key, time.time(), len(value)))
+            self._evict(database)
+
+    def usage(self) -> tuple[int, int]:
+        """Entries, and bytes on disk."""
+        if not self.path.exists():
+            return 0, 0
+        entries = 0
+        with self._open() as database:
+            (entries,) = database.execute("SELECT count(*) FROM uses").fetchone()
+        return entries, self.path.stat().st_size if self.path.exists() else 0
+
+    def clear(self) -> None:
+        for path in (self.path, self.path.with_name(f"{_FILE}-journal")):
+            path.unlink(missing_ok=True)
+
+    def _evict(self, database: sqlite3.Connection) -> None:
+        pages, free, page = (
+            database.execute(f"PRAGMA {name}").fetchone()[0]
+            for name in ("page_count", "freelist_count", "page_size")
+        )
+        if (excess := (pages - free) * page - self.limit) <= 0:
+            return
+        oldest = []
+        with closing(database.execute("SELECT key, size FROM uses ORDER BY used")) as by_age:
+            for key, size in by_age:
+                oldest.append((key,))
+                if (excess := excess - size) <= 0:
+                    break
+        for table in ("entries", "uses"):
+            database.executemany(f"DELETE FROM {table} WHERE key = ?", oldest)
+
+    @contextmanager
+    def _open(self) -> Iterator[sqlite3.Connection]:
+        """One transaction, whose failure is swallowed."""
+        with self._lock, closing(self._connect()) as database:
+            try:
+                with database:
+                    yield database
+            except sqlite3.OperationalError:
+                pass  # read-only, full or busy
+            except sqlite3.DatabaseError:
+                database.close()
+                with suppress(OSError):
+                    self.clear()
+
+    def _connect(self) -> sqlite3.Connection:
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            database = sqlite3.connect(self.path, timeout=10)
+        except (OSError, sqlite3.Error):
+            database = sqlite3.connect(":memory:")
+        with suppress(sqlite3.Error):  # the transaction will meet the same fault
+            database.executescript(_SCHEMA)
+        return database
+
+
+class Spool:
+    """Bytes set aside for one run, in a nameless file that vanishes with it. Thread-safe."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._lock = threading.Lock()
+        self._file: IO[bytes]
+        try:
+            # The system's temporary folder is often memory.
+            cache_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=cache_dir(), buffering=0)  # noqa: SIM115
+        except OSError:
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+
+    def append(self, content: bytes) -> int:
+        """Returns where it starts."""
+        with self._lock:
+            start = self._file.seek(self.size)
+            left = memoryview(content)
+            while left:
+                left = left[self._file.write(left) :]
+            self.size += len(content)
+        return start
+
+    def read(self, start: int, length: int) -> bytes:
+        with self._lock:
+            self._file.seek(start)
+            return self._file.read(length)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()

@@ -1,0 +1,68 @@
+"""How long steps will take, from the measured pace of the network, and what fits in a time limit."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from regraft.data.preprocess import View
+from regraft.errors import SettingsError
+from regraft.model.scorer import Scorer
+from regraft.training.job import Job
+
+# Relative to a forward pass in the training precision.
+_TRAINING_STEP = 4.6
+_FP32_PASS = 1.9
+_PER_IMAGE_OVERHEAD = 0.04  # the part of a pass that does not shrink with the input
+_SECONDS_TO_WRITE = 1.2
+_SECONDS_TO_SOLVE_PER_IMAGE = 0.0015
+_SAFETY = 1.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Costs:
+    """In seconds."""
+
+    pace: float  # of one image's forward pass at `size`
+    size: int
+    train: int  # images
+    scored: int  # val and test images, which run in fp32
+    reduced_precision: bool
+
+    def forward(self, images: float, size: int) -> float:
+        share = ((size / self.size) ** 2 + _PER_IMAGE_OVERHEAD) / (1 + _PER_IMAGE_OVERHEAD)
+        return images * self.pace * share
+
+    def stacked_head(self, size: int) -> float:
+        """Features, the heads, the test and the files: all of a frozen run, and the end of a tuned one."""
+        passes = self.train + self.scored * (_FP32_PASS if self.reduced_precision else 1)
+        return (
+            _SAFETY * self.forward(passes, size)
+            + _SECONDS_TO_SOLVE_PER_IMAGE * self.train
+            + _SECONDS_TO_WRITE
+        )
+
+    def epoch(self, size: int) -> float:
+        return _TRAINING_STEP * self.forward(self.train, size)
+
+
+def too_short(job: Job, needed: float) -> SettingsError:
+    return SettingsError(
+        f"--time-limit is too short for these images on this machine, "
+        f"by about {math.ceil(needed - job.seconds_left())} s. "
+        "Raise it, or use fewer images or a smaller --backbone."
+    )
+
+
+def seconds_for_plain_loop(job: Job, scorer: Scorer, view: View, images_afterwards: int) -> float:
+    """What the time limit leaves for the loop, once the images that follow it have been allowed for."""
+    pace = job.hardware.pace(
+        lambda pixels: scorer.look(torch.from_numpy(pixels).to(job.hardware.device)).logits.cpu(), view.size
+    )
+    afterwards = (
+        job.cluster.agree(_SAFETY * _FP32_PASS * pace * images_afterwards / job.cluster.size)
+        + _SECONDS_TO_WRITE
+    )
+    if (seconds := job.seconds_left() - afterwards) < 1:
+        raise too_short(job, afterwards + 1)
+    return seconds

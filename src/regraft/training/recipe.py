@@ -1,0 +1,214 @@
+"""Every setting that shapes a model, as one frozen value. Importing this does not import torch."""
+
+import dataclasses
+import difflib
+import math
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_type_hints
+
+import msgspec
+from msgspec import Meta
+
+from regraft.data.preprocess import View
+from regraft.data.splits import parse_split
+from regraft.errors import SettingsError
+from regraft.model.manifest import LARGEST_INPUT
+
+NAMED_RECIPES = Path(__file__).with_name("recipes")
+
+Count = Annotated[int, Meta(ge=1)]
+Whole = Annotated[int, Meta(ge=0)]
+Side = Annotated[int, Meta(ge=8, le=LARGEST_INPUT)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
+Amount = Annotated[float, Meta(ge=0, le=1e9)]
+Share = Annotated[float, Meta(ge=0, lt=1)]
+Part = Annotated[float, Meta(gt=0, lt=1)]
+Factor = Annotated[float, Meta(gt=0, le=1)]
+
+# Setting any of these asks for fine-tuning.
+TUNING_SETTINGS = frozenset(
+    "epochs lr find_lr optimizer momentum weight_decay layer_decay clip schedule warmup period min_lr "  # noqa: SIM905
+    "loss label_smoothing dropout hflip vflip rotate crop jitter mixup keep patience".split()
+)
+
+
+def _setting(text: str, flag_type: type | None = None) -> Any:
+    return field(default=None, metadata={"help": text} | ({"flag_type": flag_type} if flag_type else {}))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """None leaves a setting to the planner or, with `effort="manual"`, at its plain default."""
+
+    effort: Literal["fast", "auto", "best", "manual"] | None = _setting(
+        "fast: a frozen backbone. auto (default): decide from the data. best: spend more. manual: no planner."
+    )
+    time_limit: str | Positive | None = _setting("The best model within this time: 90s, 5m, 1h30m.", str)
+    seed: Annotated[int, Meta(ge=0, lt=2**32)] | None = _setting("Seeds splits, weights and batches (0).")
+    precision: Literal["fp32", "bf16", "fp16"] | None = _setting("For training; by default, the fastest.")
+
+    split: str | None = _setting("Divide the images into train/val/test, such as 60/20/20.")
+    val_share: Part | None = _setting("The share of train to hold out for tuning, if the data has no val.")
+    val_from_test: Part | None = _setting("Take this share of test for validation instead.")
+
+    backbone: str | None = _setting("A timm name, a hub repository, a folder, small-resnet or small-cnn.")
+    pretrained: bool | None = _setting("Start from the backbone's weights (default), or from scratch.")
+    head: Literal["stacked", "plain"] | None = _setting("Ridge heads on many stages, or one linear layer.")
+    dropout: Share | None = _setting("Before the head.")
+    freeze: Whole | Literal["all", "none"] | None = _setting("all, none or the first N stages.", str)
+
+    size: Side | None = _setting("The network's input, in pixels.")
+    resize: Side | None = _setting("Resize to this, then crop to --size.")
+    resize_mode: Literal["whole", "crop"] | None = _setting(
+        "Squeeze in the whole picture, or crop its centre."
+    )
+    normalize: Literal["backbone", "data", "none"] | None = _setting("Whose channel mean and deviation.")
+    hflip: bool | None = _setting("Mirror training images at random.")
+    vflip: bool | None = _setting("Turn training images upside down at random.")
+    rotate: Annotated[float, Meta(ge=0, le=180)] | None = _setting("Random rotation, in degrees either way.")
+    crop: Factor | None = _setting("Random crops keep at least this share of each side.")
+    jitter: Share | None = _setting("Random change of brightness, contrast and saturation, such as 0.2.")
+    mixup: Amount | None = _setting("Mixup's alpha, such as 0.2.")
+
+    epochs: Whole | None = _setting("Passes over the training images; 0 saves an untrained model.")
+    batch_size: Count | None = _setting("Images in a training step, over all devices.")
+    optimizer: Literal["adam", "adamw", "sgd"] | None = _setting("The optimizer.")
+    lr: Positive | None = _setting("The peak learning rate.")
+    find_lr: bool | None = _setting("Choose the learning rate with a short sweep.")
+    momentum: Share | None = _setting("For SGD.")
+    weight_decay: Amount | None = _setting("Weight decay.")
+    layer_decay: Factor | None = _setting("Each stage learns at this share of the next one's rate.")
+    clip: Amount | None = _setting("The largest gradient norm; 0 for no limit.")
+    schedule: Literal["constant", "cosine", "one-cycle"] | None = _setting("How the learning rate moves.")
+    warmup: Share | None = _setting("The share of training spent raising the learning rate.")
+    period: Count | None = _setting("Epochs for the cosine to fall from peak to floor; then it rises again.")
+    min_lr: Amount | None = _setting("The floor of the schedule.")
+    loss: Literal["cross-entropy", "binary"] | None = _setting("The loss.")
+    label_smoothing: Share | None = _setting("Label smoothing.")
+    balance: bool | None = _setting("Count rare classes as much as common ones.")
+    class_weights: dict[str, Positive] | None = _setting("Weights by class, such as cat=2,dog=1.", str)
+
+    keep: Literal["loss", "accuracy", "last"] | None = _setting("Which epoch to keep, judged on validation.")
+    patience: Count | None = _setting("Stop after this many validations without a better one.")
+    val_every: Count | None = _setting("Validate every N epochs.")
+    log_every: Count | None = _setting("Log the loss every N steps.")
+
+    def __post_init__(self) -> None:
+        for name, value in self.given().items():
+            object.__setattr__(self, name, _checked(name, value))
+        if self.split:
+            parse_split(self.split)
+        if self.seconds() == 0:
+            raise SettingsError(f"--time-limit {self.time_limit}: not a time. Write 90s, 5m or 1h30m.")
+        if self.resize and self.size and self.resize < self.size:
+            raise SettingsError(f"--resize {self.resize} is less than --size {self.size}. Raise it.")
+        for first, second in (
+            ("lr", "find_lr"),
+            ("balance", "class_weights"),
+            ("val_share", "val_from_test"),
+        ):
+            if getattr(self, first) and getattr(self, second):
+                raise SettingsError(f"{flag(first)} and {flag(second)} contradict each other. Drop one.")
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def filled(self, **defaults: Any) -> "Recipe":
+        """With these values wherever nothing is set."""
+        return Recipe(**defaults | self.given())
+
+    def asks_for_tuning(self) -> bool:
+        if self.freeze is not None:
+            return self.freeze != "all"
+        return any(getattr(self, name) for name in TUNING_SETTINGS)
+
+    def seconds(self) -> float:
+        """The time limit."""
+        if not isinstance(self.time_limit, str):
+            return self.time_limit or math.inf
+        number = r"(\d+(?:\.\d+)?)\s*"
+        found = re.fullmatch(
+            rf"(?:{number}h\s*)?(?:{number}m(?:in)?\s*)?(?:{number}s?)?", self.time_limit.strip().lower()
+        )
+        return (
+            sum(float(part or 0) * unit for part, unit in zip(found.groups(), (3600, 60, 1), strict=True))
+            if found
+            else 0
+        )
+
+    def view(self, size: int) -> View:
+        """The input, at `size` unless the recipe has its own."""
+        size = self.size or min(size, self.resize or size)
+        return View(size=size, resize=self.resize or size, mode=self.resize_mode or "whole")
+
+
+_TYPES = get_type_hints(Recipe, include_extras=True)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _checked(name: str, value: Any) -> Any:
+    if isinstance(value, Path):
+        value = str(value)
+    elif hasattr(value, "item"):  # a NumPy number
+        value = value.item()
+    elif name == "freeze" and isinstance(value, str) and value.isdecimal():
+        value = int(value)
+    elif name == "class_weights" and isinstance(value, str):
+        value = {
+            label.strip(): weight.strip()
+            for label, _, weight in (pair.rpartition("=") for pair in value.split(","))
+        }
+    try:
+        return msgspec.convert(value, _TYPES[name], strict=name != "class_weights")
+    except msgspec.ValidationError as cause:
+        choices = re.search(r"Literal\[(.*?)\]", str(_TYPES[name]))
+        advice = (
+            f"Use one of {choices[1]}." if choices else Recipe.__dataclass_fields__[name].metadata["help"]
+        )
+        raise SettingsError(
+            f"{flag(name)} {value!r}: {str(cause).replace(' | null', '')}. {advice}"
+        ) from cause
+
+
+def named_recipes() -> list[str]:
+    return sorted(path.stem for path in NAMED_RECIPES.glob("*.toml"))
+
+
+def make_recipe(base: Recipe | str | Path | None, settings: Mapping[str, Any]) -> Recipe:
+    """A recipe, its name or its TOML file, overridden by `settings`."""
+    start = base.given() if isinstance(base, Recipe) else _read(base) if base else {}
+    given = {name: value for name, value in settings.items() if value is not None}
+    _refuse_unknown(given, "")
+    if given.get("find_lr"):
+        start.pop("lr", None)
+    return Recipe(**start | given)
+
+
+def _read(source: str | Path) -> dict[str, Any]:
+    path = NAMED_RECIPES / f"{source}.toml" if source in named_recipes() else Path(source).expanduser()
+    if not path.is_file():
+        raise SettingsError(
+            f"{source}: not a recipe file. The named recipes are {', '.join(named_recipes())}."
+        )
+    try:
+        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as cause:
+        raise SettingsError(f"{path}: not TOML in UTF-8 ({cause}). Correct it.") from cause
+    settings = {name.replace("-", "_"): value for name, value in settings.items()}
+    _refuse_unknown(settings, f"{path}: ")
+    return settings
+
+
+def _refuse_unknown(settings: Mapping[str, Any], where: str) -> None:
+    known = [item.name for item in dataclasses.fields(Recipe)]
+    for name in sorted(settings.keys() - set(known)):
+        close = difflib.get_close_matches(name, known, 1)
+        hint = f"Did you mean {close[0]!r}?" if close else "`regraft train --help` lists them."
+        raise SettingsError(f"{where}{name!r} is not a setting. {hint}")
