@@ -5,13 +5,15 @@ Shapes: B images, L positions, W channels of a stage, D features, C classes.
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from regraft.errors import SettingsError
 from regraft.model.manifest import Tap
 
 _VARIANCE_FLOOR = 1e-6
@@ -40,7 +42,10 @@ def read_stages(backbone: Any, images: Tensor, last: int | None = None) -> list[
             intermediates_only=True,
         )
         return [Stage(patches, token=prefix[:, 0]) for patches, prefix in pairs]
-    final, maps = backbone.forward_intermediates(images, norm=True)
+    try:
+        final, maps = backbone.forward_intermediates(images, norm=True)
+    except AssertionError:  # how Hiera says that it has no norm to apply
+        final, maps = backbone.forward_intermediates(images)
     stages = [Stage(grid.flatten(2).transpose(1, 2)) for grid in maps]
     return [*stages[:-1], stages[-1]._replace(pooled=backbone.forward_head(final, pre_logits=True))]
 
@@ -53,9 +58,23 @@ def as_positions(output: Tensor) -> Tensor:
     return output.flatten(1, 2) if channels_last else output.flatten(2).transpose(1, 2)
 
 
+@contextmanager
+def trying_size(size: int) -> Iterator[None]:
+    """Around a network's first forward pass, which alone can tell whether it takes this size."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, AssertionError) as cause:
+        raise SettingsError(
+            f"The backbone cannot take images of {size} px ({str(cause)[:200]}). "
+            "Give a larger --size, or a multiple of 32."
+        ) from cause
+
+
 def all_taps(backbone: nn.Module, size: int) -> tuple[Tap, ...]:
     """Every tap that the backbone offers, shallowest first."""
-    with torch.inference_mode():
+    with torch.no_grad(), trying_size(size):
         stages = read_stages(backbone.eval(), torch.zeros(1, 3, size, size).to(next(backbone.parameters())))
     taps = []
     for index, stage in enumerate(stages):
@@ -73,9 +92,16 @@ def columns_of(chosen: Sequence[Tap], taps: Sequence[Tap]) -> Tensor:
     return torch.cat([spans[taps.index(tap)] for tap in chosen])
 
 
-def embedding_taps(taps: Sequence[Tap]) -> tuple[Tap, ...]:
-    """The taps that describe what a picture shows: the last stage's summary and mean."""
+def last_taps(taps: Sequence[Tap]) -> tuple[Tap, ...]:
+    """What a plain head would read: the last stage's summary and mean."""
     return tuple(tap for tap in taps if tap.stage == taps[-1].stage and tap.kind != "std")
+
+
+def embedding_taps(taps: Sequence[Tap]) -> tuple[Tap, ...]:
+    """What describes a picture: the last stage for what it shows, and the middle one for how it looks."""
+    return tuple(
+        tap for tap in taps if tap.stage in (taps[-1].stage // 2, taps[-1].stage) and tap.kind != "std"
+    )
 
 
 class TappedNetwork(nn.Module):

@@ -8,6 +8,8 @@ import torch
 from regraft.data.preprocess import View
 from regraft.errors import SettingsError
 from regraft.model.scorer import Scorer
+from regraft.training.features import Features
+from regraft.training.intake import Images
 from regraft.training.job import Job
 
 # Relative to a forward pass in the training precision.
@@ -29,6 +31,17 @@ class Costs:
     scored: int  # val and test images, which run in fp32
     reduced_precision: bool
 
+    @classmethod
+    def of(cls, features: Features, images: Images) -> "Costs":
+        train = len(images.table.rows("train"))
+        return cls(
+            pace=features.pace,
+            size=features.preprocess.view.size,
+            train=train,
+            scored=len(images.table.samples) - train,
+            reduced_precision=features.hardware.dtype != torch.float32,
+        )
+
     def forward(self, images: float, size: int) -> float:
         share = ((size / self.size) ** 2 + _PER_IMAGE_OVERHEAD) / (1 + _PER_IMAGE_OVERHEAD)
         return images * self.pace * share
@@ -44,6 +57,18 @@ class Costs:
 
     def epoch(self, size: int) -> float:
         return _TRAINING_STEP * self.forward(self.train, size)
+
+    def epochs_within(self, seconds: float, size: int) -> float:
+        """Allowing for the trial of mirrored images before them, and the heads after."""
+        return (seconds - self.forward(0.3 * self.train, self.size) - self.stacked_head(size)) / self.epoch(
+            size
+        )
+
+
+def roughly(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(1, seconds):.0f} s"
+    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
 
 
 def too_short(job: Job, needed: float) -> SettingsError:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+FEWEST_TO_CALIBRATE = 10
 # How firmly each label of multi-label data is held to the slope that all labels share.
 _SLOPE_PRIOR = 2.0
 

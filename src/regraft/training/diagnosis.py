@@ -1,7 +1,5 @@
 """What the frozen heads say about the data: whether tuning will pay, and whether mirroring keeps the label."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 
@@ -9,20 +7,13 @@ from regraft.analysis.metrics import measure
 from regraft.data.splits import stratified_parts
 from regraft.model.scorer import to_probabilities
 from regraft.training.head import indicators
+from regraft.training.policy import Diagnosis
 from regraft.training.stacked import Frozen, fit_stacked
 
 _MIRROR_IMAGES, _MIRROR_IMAGES_PER_CLASS, _FEWEST_MIRROR_IMAGES = 130, 3, 12
 # Losing this much of the right label's probability, on average or in any one class, forbids a flip.
 _HARM_OVERALL, _HARM_TO_A_CLASS = 0.03, 0.4
 _MOST_FOR_MIRROR_HEAD = 2000
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    """Left-out accuracy, or mean average precision for multi-label data."""
-
-    quality: float
-    early_lead: float  # how far the early stages beat the backbone's own summary: far from its pretraining
 
 
 def diagnose(frozen: Frozen) -> Diagnosis:
@@ -40,7 +31,7 @@ def diagnose(frozen: Frozen) -> Diagnosis:
 
     summary = quality(head.alone["summary"], head.chosen_on)
     early = quality(head.alone["early"], head.chosen_on) if "early" in head.alone else summary
-    return Diagnosis(quality(head.left_out, head.scored), early - summary)
+    return Diagnosis(quality(head.left_out, head.scored), early - summary, targets.ndim == 2)
 
 
 def harmless_flips(frozen: Frozen, seed: int) -> tuple[bool, bool]:

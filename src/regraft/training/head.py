@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from regraft.model.manifest import Tap
-from regraft.model.taps import columns_of, embedding_taps
+from regraft.model.taps import columns_of, embedding_taps, last_taps
 from regraft.training.calibration import Blend, fit_blend
 from regraft.training.ridge import CHUNK_ROWS, PENALTIES, Reader, Ridge, chunks
 
@@ -37,12 +37,11 @@ class Examples:
         return len(self.targets)
 
     def subset(self, positions: np.ndarray) -> "Examples":
-        return Examples(
+        return replace(
+            self,
             read=lambda inner: self.read(positions[inner]),
-            taps=self.taps,
             targets=self.targets[positions],
             groups=self.groups[positions],
-            classes=self.classes,
         )
 
     def indicators(self, positions: np.ndarray) -> Tensor:
@@ -85,7 +84,7 @@ def tap_groups(taps: Sequence[Tap], images: int) -> dict[str, tuple[Tap, ...]]:
     depth = taps[-1].stage + 1
     first_late = depth - max(1, depth // 4)
     groups = {
-        "summary": tuple(tap for tap in embedding_taps(taps) if tap.kind != "mean") or embedding_taps(taps),
+        "summary": tuple(tap for tap in last_taps(taps) if tap.kind != "mean") or last_taps(taps),
         "late": tuple(tap for tap in taps if tap.stage >= first_late),
         "early": tuple(tap for tap in taps if tap.stage < first_late),
     }

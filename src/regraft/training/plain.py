@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,10 +11,12 @@ from torch import nn
 from regraft.data.preprocess import Preprocess
 from regraft.data.table import Sample
 from regraft.model.backbone import Backbone
+from regraft.model.hardware import Hardware
 from regraft.model.scorer import Scorer, to_probabilities
+from regraft.model.taps import trying_size
 from regraft.training import novelty
 from regraft.training.budget import seconds_for_plain_loop
-from regraft.training.calibration import fit_blend
+from regraft.training.calibration import FEWEST_TO_CALIBRATE, fit_blend
 from regraft.training.inputs import make_preprocess
 from regraft.training.intake import Images
 from regraft.training.job import Fitted, HeldOut, Job, Tuning
@@ -22,7 +25,6 @@ from regraft.training.own_module import adopt
 from regraft.training.recipe import Recipe
 from regraft.training.scoring import run_over
 
-_FEWEST_TO_CALIBRATE = 10
 FAMILIAR_IMAGES = 1000
 
 
@@ -31,10 +33,15 @@ def fit_plain(job: Job, images: Images, backbone: Backbone, recipe: Recipe) -> F
     network: nn.Module
     if job.own.module is not None:
         network, blueprint = adopt(job.own.module, table, view.size)
+        if blueprint.activation != "logits" and not recipe.precision:
+            # In 16 bits a probability rounds to 1 so early that a confident mistake would teach nothing.
+            job = replace(job, hardware=Hardware(job.hardware.device))
     else:
         one_output = recipe.loss == "binary" and len(table.classes) == 2 and not table.multilabel
         shape = (view.size, 1 if one_output else len(table.classes), recipe.dropout or 0.0)
         network, blueprint = backbone.create(*shape), backbone.blueprint(*shape)
+        with torch.no_grad(), trying_size(view.size):
+            network.eval()(torch.zeros(1, 3, view.size, view.size))
     preprocess = make_preprocess(job, images.samples(table.rows("train")), backbone, recipe, view)
     scorer = Scorer(
         network, preprocess, len(table.classes), multilabel=table.multilabel, activation=blueprint.activation
@@ -60,6 +67,7 @@ def fit_plain(job: Job, images: Images, backbone: Backbone, recipe: Recipe) -> F
             else math.inf,
         )
         tuning = tune(job, network, lesson)
+        network.train().eval()  # some networks cache attention biases, which may be from a later epoch
         held_out = _calibrate(
             job, images, scorer, preprocess, chose=recipe.keep != "last" and recipe.epochs > 1
         )
@@ -105,7 +113,7 @@ def _calibrate(
     )
     logits, unseen = both[:, : len(table.classes)], both[:, len(table.classes) :]
     fresh = torch.from_numpy(images.without_copies_in(rows, train))
-    if fresh.sum() >= _FEWEST_TO_CALIBRATE:
+    if fresh.sum() >= FEWEST_TO_CALIBRATE:
         blend = fit_blend(logits[fresh, :, None], torch.from_numpy(images.targets[rows])[fresh])
         scorer.scale, scorer.shift = blend.weights * blend.scale, blend.shift
         logits = blend(logits[:, :, None])

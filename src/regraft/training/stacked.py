@@ -62,6 +62,10 @@ class Frozen:
         with features.job.progress.task("Fitting the heads", None):
             return cls(features, images, rows, examples, features.job.cluster.agree(fit_stacked(examples)))
 
+    @property
+    def size(self) -> int:
+        return self.features.preprocess.view.size
+
     def left_out(self, shift: Tensor | float = 0.0) -> HeldOut:
         multilabel = self.images.table.multilabel
         return HeldOut(
