@@ -50,6 +50,8 @@ class Hardware:
         if self.dtype != torch.float32:
             # CUDA graphs cannot capture autocast's cache of weights.
             stack.enter_context(torch.autocast(self.device.type, self.dtype, cache_enabled=not self.is_gpu))
+        elif self.device.type == "cuda":  # cuDNN would otherwise round fp32 convolutions to TF32
+            stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
         if not self.is_gpu:
             stack.enter_context(CpuKernels())
         return stack

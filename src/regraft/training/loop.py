@@ -87,7 +87,7 @@ def tune(job: Job, network: nn.Module, lesson: Lesson) -> Tuning:
 
     if best:
         network.load_state_dict(best)
-    network.eval()
+    network.train().eval()  # some networks drop what they cached for evaluation only on `train`
     kept = standing.best_epoch if best else len(standing.history)
     return Tuning(
         history=tuple(standing.history),

@@ -74,7 +74,8 @@ class Planner:
         if self.recipe.head == "plain":
             recipe = defaults.for_plain_head(
                 self.recipe,
-                pretrained=self.backbone.weights is not None,
+                # A user's module may well hold pretrained weights, which a bold rate would wreck.
+                pretrained=self.backbone.weights is not None or self.job.own.module is not None,
                 transformer=self.backbone.fixed_size,
                 own_transform=self.job.own.transform is not None,
             )
