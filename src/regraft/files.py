@@ -1,6 +1,8 @@
 """Where regraft keeps its cache, and how it writes a file or a folder that is whole or absent."""
 
+import errno
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -8,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def cache_dir() -> Path:
@@ -21,11 +25,17 @@ def atomic_file(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{secrets.token_hex(4)}.partial{path.suffix}")
     try:
-        yield scratch
-        flush_to_disk(scratch)
+        with _naming(path):
+            yield scratch
+            flush_to_disk(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def is_scratch(name: str) -> bool:
+    """Whether this is a file that `atomic_file` was writing when its process was killed."""
+    return re.fullmatch(r"\.[0-9a-f]{8}\.partial(\.\w+)?", name) is not None
 
 
 @contextmanager
@@ -34,18 +44,25 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
     The caller makes sure that nobody else is writing `path`, and that what is there may go.
     """
-    scratch, previous = path.with_name(f".{path.name}.partial"), _set_aside(path)
+    scratch, previous = _companions(path)
     restore_interrupted_swap(path)
-    for leftover in (scratch, previous):
+    for leftover in (previous, scratch):
         shutil.rmtree(leftover, ignore_errors=True)
     scratch.mkdir(parents=True)
     try:
-        yield scratch
-        for file in scratch.iterdir():
-            flush_to_disk(file)
-        if path.exists():
-            path.rename(previous)
-        scratch.rename(path)
+        with _naming(path):
+            yield scratch
+            for file in scratch.iterdir():
+                flush_to_disk(file)
+        while scratch.exists():
+            if path.exists():
+                path.rename(previous)
+            try:
+                scratch.rename(path)
+            except OSError:
+                # A reader may take this very moment for an interrupted swap, and put the old one back.
+                if not path.exists():
+                    raise
     finally:
         restore_interrupted_swap(path)
         shutil.rmtree(scratch, ignore_errors=True)
@@ -55,12 +72,26 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 def restore_interrupted_swap(path: Path) -> None:
     """Folders cannot trade places in one step everywhere, so a kill may leave the old one set aside."""
     if path.name and not path.exists():
-        with suppress(OSError):
-            _set_aside(path).rename(path)
+        scratch, previous = _companions(path)
+        if scratch.exists():  # or else the swap was over, and the old one may be half deleted
+            with suppress(OSError):
+                previous.rename(path)
 
 
-def _set_aside(path: Path) -> Path:
-    return path.with_name(f".{path.name}.previous")
+def _companions(path: Path) -> tuple[Path, Path]:
+    """Where the new folder is filled, and where the old one is set aside."""
+    return path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.previous")
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """A write to a full disk fails without saying which file it was."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM:
+            error.filename = str(path)
+        raise
 
 
 def flush_to_disk(path: Path) -> None:

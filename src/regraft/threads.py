@@ -9,8 +9,10 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+# A scheduler such as Slurm grants a job only some of the machine's cores.
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Each thread may hold one whole decoded photo.
-READER_THREADS = min(16, os.cpu_count() or 1)
+READER_THREADS = min(16, CORES)
 
 
 def map_ahead(

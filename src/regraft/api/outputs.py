@@ -1,7 +1,7 @@
 """The two folders that training writes: claimed before the work starts, and replaced only when asked."""
 
 import json
-import shutil
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock, Timeout
 
 from regraft.errors import ModelError
-from regraft.files import atomic_file, atomic_folder, restore_interrupted_swap
-from regraft.model.folder import CARD, MANIFEST, WEIGHTS
+from regraft.files import atomic_file, atomic_folder, is_scratch, restore_interrupted_swap
+from regraft.model.folder import CARD, CHECKPOINT, MANIFEST, WEIGHTS
 from regraft.model.manifest import Manifest
 from regraft.report.card import model_card
+from regraft.version import __version__
 
 if TYPE_CHECKING:
     from regraft.model.scorer import Scorer
@@ -34,6 +35,12 @@ class Outputs:
         model = Path(out).expanduser()
         if model.is_symlink() or model.name in ("", ".."):
             model = model.resolve()
+        # A new model takes the place of the whole folder, which these two cannot give up.
+        if os.path.ismount(model) or model.resolve() == Path.cwd():
+            raise ModelError(
+                f"{model}: the model needs a folder of its own, not the current one or a mounted one. "
+                f"Choose -o {model / 'model'}."
+            )
         return cls(model, model.parent / f"{model.name}-run")
 
     @property
@@ -43,7 +50,9 @@ class Outputs:
     @contextmanager
     def claim(self, *, overwrite: bool, resume: bool = False) -> Iterator[None]:
         """Keep other runs out, and refuse now whatever would stop the folders being written later."""
-        self._check(overwrite=overwrite, resume=resume)
+        self._check_model_is_ours()
+        if _names_in(self.run) - {_LOCK} and self._record().get("written_by") != "regraft":
+            raise _not_ours(self.run)
         self.run.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(self.run / _LOCK).acquire(timeout=0)
@@ -51,79 +60,113 @@ class Outputs:
             raise ModelError(
                 f"{self.model}: another run is writing it. Wait, or choose another -o."
             ) from cause
-        try:
-            with lock:
-                self._check(overwrite=overwrite, resume=resume)  # another run may have finished meanwhile
+        with lock:
+            try:
+                restore_interrupted_swap(self.model)
+                if not overwrite:
+                    self._check_nothing_is_lost(resume=resume)
                 if not (self.run / _RUN_MARKER).exists():
                     self._mark({})
-                for leftover in self.run.glob("**/.*.partial*"):  # of a run that was killed
-                    leftover.unlink()
+                for leftover in (*self.run.iterdir(), *self.checkpoints.glob(".*")):
+                    if is_scratch(leftover.name):
+                        leftover.unlink()
                 yield
-        finally:
-            with suppress(OSError):
-                if _names_in(self.run) == {_RUN_MARKER}:
-                    shutil.rmtree(self.run)
+            finally:
+                with suppress(OSError):
+                    self._withdraw()
 
-    def begin(self, identity: dict[str, Any], *, resume: bool) -> bool:
+    def begin(self, identity: dict[str, Any], *, resume: bool, overwrite: bool = False) -> bool:
         """Record the data and settings of the run. True if `resume` finds this very run finished."""
-        identity, earlier = json.loads(json.dumps(identity)), _read_json(self.run / _RUN_MARKER)
-        if resume and (before := earlier.get("identity")):
-            if changed := sorted(
-                name for name in before | identity if before.get(name) != identity.get(name)
-            ):
-                raise ModelError(
-                    f"{self.run}: cannot resume, because these have changed: {', '.join(changed)}. "
-                    "Put them back, or start again with --overwrite."
-                )
-            if earlier.get("finished") and _names_in(self.model):
-                return True
-        else:
-            shutil.rmtree(self.checkpoints, ignore_errors=True)
-        self._mark({"identity": identity, "finished": False})
+        identity = json.loads(json.dumps(identity | {"regraft's version": __version__}))
+        earlier = self._record() if resume else {}
+        before = earlier.get("identity", {})
+        changed = sorted(name for name in before | identity if before.get(name) != identity.get(name))
+        # A run with --overwrite may have been stopped before it could replace the record of a finished one.
+        if before and changed and not (overwrite and earlier.get("finished")):
+            raise ModelError(
+                f"{self.run}: cannot resume, because these have changed: {', '.join(changed)}. "
+                "Put them back, or start again with --overwrite and without --resume."
+            )
+        if changed or earlier.get("finished"):
+            self._drop_checkpoint()
+        if not changed and earlier.get("finished") == self._checksum():
+            return True
+        self._mark({"identity": identity})
         return False
 
     def end(self) -> None:
-        self._mark(_read_json(self.run / _RUN_MARKER) | {"finished": True})
-        shutil.rmtree(self.checkpoints, ignore_errors=True)
-
-    def _mark(self, record: dict[str, Any]) -> None:
-        with atomic_file(self.run / _RUN_MARKER) as marker:
-            marker.write_text(json.dumps({"written_by": "regraft"} | record, indent=2))
+        self._mark(self._record() | {"finished": self._checksum()})
+        self._drop_checkpoint()
 
     def write_model(self, manifest: Manifest, scorer: "Scorer") -> Manifest:
         from regraft.model.weights import write_weights
 
         self._check_model_is_ours()
-        with atomic_folder(self.model) as scratch:
-            manifest = replace(manifest, weights_sha256=write_weights(scorer, scratch))
-            (scratch / MANIFEST).write_bytes(manifest.to_json())
-            (scratch / CARD).write_text(model_card(manifest), encoding="utf-8")
+        try:
+            with atomic_folder(self.model) as scratch:
+                manifest = replace(manifest, weights_sha256=write_weights(scorer, scratch))
+                (scratch / MANIFEST).write_bytes(manifest.to_json())
+                (scratch / CARD).write_text(model_card(manifest), encoding="utf-8")
+        except OSError as cause:
+            raise ModelError(
+                f"{self.model}: cannot write the model ({cause.strerror}), so the folder is as it was. "
+                "Check its permissions and the free space, then try again: --resume keeps the finished epochs."
+            ) from cause
         return manifest
 
-    def _check(self, *, overwrite: bool, resume: bool) -> None:
-        restore_interrupted_swap(self.model)
-        self._check_model_is_ours()
-        if _names_in(self.run) and _read_json(self.run / _RUN_MARKER).get("written_by") != "regraft":
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """For writing the run folder, once the model is safe."""
+        try:
+            yield
+        except OSError as cause:
             raise ModelError(
-                f"{self.run}: regraft did not write this, so it stays as it is. Choose another -o."
-            )
-        if overwrite or (resume and "identity" in _read_json(self.run / _RUN_MARKER)):
+                f"{self.run}: cannot write the report ({cause.strerror}), but the model is saved in {self.model}. "
+                "Check the permissions and the free space, then run the same command with --resume."
+            ) from cause
+
+    def _record(self) -> dict[str, Any]:
+        return _read_json(self.run / _RUN_MARKER)
+
+    def _mark(self, record: dict[str, Any]) -> None:
+        with atomic_file(self.run / _RUN_MARKER) as marker:
+            marker.write_text(json.dumps({"written_by": "regraft"} | record, indent=2))
+
+    def _checksum(self) -> str:
+        """Of the model that is there, if any."""
+        return _read_json(self.model / MANIFEST).get("weights_sha256", "")
+
+    def _drop_checkpoint(self) -> None:
+        (self.checkpoints / CHECKPOINT).unlink(missing_ok=True)
+        with suppress(OSError):  # absent, or the user has put something there
+            self.checkpoints.rmdir()
+
+    def _withdraw(self) -> None:
+        """Leave no run folder that holds nothing but the claim."""
+        with suppress(OSError):
+            self.checkpoints.rmdir()
+        if _names_in(self.run) <= {_RUN_MARKER, _LOCK}:
+            for name in (_RUN_MARKER, _LOCK):
+                (self.run / name).unlink(missing_ok=True)
+            self.run.rmdir()
+
+    def _check_nothing_is_lost(self, *, resume: bool) -> None:
+        record = self._record()
+        if resume and "identity" in record and record.get("finished") in (None, self._checksum()):
             return
-        if _names_in(self.model):
-            raise ModelError(f"{self.model}: a model is there. Choose another -o, or pass --overwrite.")
-        if any(self.checkpoints.glob("[!.]*")):
+        if (self.checkpoints / CHECKPOINT).exists() and not resume:
             raise ModelError(
                 f"{self.run}: an unfinished run is there. Pass --resume, or --overwrite to start again."
             )
-        if _names_in(self.run) - {_RUN_MARKER} and not resume:
+        if _names_in(self.model):
+            raise ModelError(f"{self.model}: a model is there. Choose another -o, or pass --overwrite.")
+        if _names_in(self.run) - {_RUN_MARKER, _LOCK, self.checkpoints.name} and not resume:
             raise ModelError(f"{self.run}: an earlier run is there. Choose another -o, or pass --overwrite.")
 
     def _check_model_is_ours(self) -> None:
         names = _names_in(self.model)
         if names and "weights_sha256" not in _read_json(self.model / MANIFEST):
-            raise ModelError(
-                f"{self.model}: regraft did not write this, so it stays as it is. Choose another -o."
-            )
+            raise _not_ours(self.model)
         if foreign := sorted(names - {MANIFEST, WEIGHTS, CARD}):
             raise ModelError(
                 f"{self.model}: it holds {', '.join(foreign[:5])}, which training did not write and would be lost. "
@@ -131,16 +174,19 @@ class Outputs:
             )
 
 
+def _not_ours(folder: Path) -> ModelError:
+    return ModelError(f"{folder}: regraft did not write this, so it stays as it is. Choose another -o.")
+
+
 def _names_in(path: Path) -> set[str]:
     if not path.is_dir():
         return {path.name} if path.exists() else set()
-    names = {entry.name for entry in path.iterdir()} - _LITTER - {_LOCK}
-    return {name for name in names if not (name.startswith(".") and ".partial" in name)}
+    return {entry.name for entry in path.iterdir() if not is_scratch(entry.name)} - _LITTER
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     """Empty unless the file holds a JSON object."""
     try:
         return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError, RecursionError):
         return {}

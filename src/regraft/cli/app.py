@@ -15,6 +15,7 @@ from regraft.cli.evaluate import evaluate
 from regraft.cli.explain import explain
 from regraft.cli.export import export
 from regraft.cli.inspect import inspect
+from regraft.cli.launch import following_launcher
 from regraft.cli.predict import predict
 from regraft.cli.scan import scan
 from regraft.cli.serve import serve
@@ -49,19 +50,23 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a Chinese class name must not crash a Western console
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="regraft")
+        with following_launcher():
+            _run()
     except RegraftError as error:
-        _fail(str(error))
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+
+
+def _run() -> None:
+    try:
+        app(prog_name="regraft")
     except ModuleNotFoundError as error:  # an install that only serves leaves out PyTorch and what needs it
-        _fail(
+        raise RegraftError(
             f"This needs {error.name}, which is not installed. Without PyTorch, only predict, evaluate and "
             'serve work, on an .onnx file. For the rest, run in a clone of regraft: pip install ".[onnx]"'
-        )
+        ) from error
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else str(error)
-        _fail(f"{error.filename or 'A file'}: {cause}. Check the path, its permissions and the free space.")
-
-
-def _fail(message: str) -> None:
-    print(f"Error: {printable(message)}", file=sys.stderr)
-    sys.exit(2)
+        raise RegraftError(
+            f"{error.filename or 'A file'}: {cause}. Check the path, its permissions and the free space."
+        ) from error

@@ -1,40 +1,87 @@
-"""`--devices N`: this same command in N processes on this machine."""
+"""`--devices N`: this same command in N processes on this machine.
+
+torchrun would do, but buries a user's mistake under its own traceback, and opens a port to the network.
+"""
 
 import os
-import socket
+import signal
 import subprocess
 import sys
+import tempfile
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
-from regraft.errors import TrainingError
+from regraft.errors import RegraftError
+from regraft.files import atomic_file
+from regraft.threads import CORES
+from regraft.training.cluster import MEETING_PLACE, Cluster, LostProcess
 
 # Once one process has failed, the others get this long to say why they stop.
 _GRACE_SECONDS = 5
+_LOOPBACK = {"linux": "lo", "darwin": "lo0"}
 
 
 def launch(count: int) -> int:
-    """Returns the job's exit status. torchrun would do, but buries a user's mistake under its own traceback."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // count))}
-    shared = threads | dict(os.environ, WORLD_SIZE=str(count), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    """Returns the job's exit status, or raises the one error that ended it."""
+    defaults = {"OMP_NUM_THREADS": str(max(1, CORES // count))}
+    if sys.platform in _LOOPBACK:
+        defaults["GLOO_SOCKET_IFNAME"] = _LOOPBACK[sys.platform]
     command = [sys.executable, "-m", "regraft", *sys.argv[1:]]
-    processes = [
-        subprocess.Popen(command, env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
-        for rank in range(count)
-    ]
-    try:
-        failed_at = None
-        while None in (statuses := [process.poll() for process in processes]):
-            failed_at = failed_at or (time.monotonic() if any(statuses) else None)
-            if failed_at and time.monotonic() - failed_at > _GRACE_SECONDS:
+    with tempfile.TemporaryDirectory(prefix="regraft-") as place:
+        shared = defaults | dict(os.environ) | {"WORLD_SIZE": str(count), MEETING_PLACE: place}
+        processes: list[subprocess.Popen] = []
+        try:
+            for rank in map(str, range(count)):
+                environment = shared | {"RANK": rank, "LOCAL_RANK": rank}
+                processes.append(subprocess.Popen(command, env=environment, stdin=subprocess.PIPE))
+            statuses = _wait(processes, Path(place))
+        finally:
+            for process in processes:
+                process.kill()
+                process.communicate()
+        if errors := sorted(Path(place).glob("[0-9]*.cause")):
+            raise RegraftError(errors[0].read_text("utf-8"))
+        if any(status < 0 for status in statuses):
+            raise LostProcess("it was killed, perhaps for want of memory")
+        if 1 not in statuses and (
+            errors := sorted(Path(place).glob("[0-9]*.effect"))
+        ):  # 1: it showed a traceback
+            raise RegraftError(errors[0].read_text("utf-8"))
+    return next(filter(None, statuses), 0)
+
+
+def _wait(processes: list[subprocess.Popen], place: Path) -> list[int]:
+    """The statuses of those that ended by themselves."""
+    failed_at = None
+    while None in (statuses := [process.poll() for process in processes]):
+        if any(statuses):
+            failed_at = failed_at or time.monotonic()
+            if any(place.glob("[0-9]*.cause")) or time.monotonic() - failed_at > _GRACE_SECONDS:
                 break
-            time.sleep(0.05)
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-    if any(statuses) and all(status is None or status <= 0 for status in statuses):
-        raise TrainingError("A process of this job was killed. Run the same command with --resume to go on.")
-    return max(status or 0 for status in statuses)
+        time.sleep(0.05)
+    return [status for status in statuses if status is not None]
+
+
+@contextmanager
+def following_launcher() -> Iterator[None]:
+    """In a process that `launch` started: leave Ctrl-C and the telling of errors to it, and end when it does."""
+    if not (place := os.environ.get(MEETING_PLACE)):
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    try:
+        yield
+    except RegraftError as error:
+        name = f"{Cluster.from_environment().rank}.{'effect' if isinstance(error, LostProcess) else 'cause'}"
+        with atomic_file(Path(place, name)) as file:
+            file.write_text(str(error), "utf-8", "backslashreplace")
+        sys.exit(2)
+
+
+def _end_with_launcher() -> None:
+    os.read(0, 1)  # nothing is ever sent, but the pipe closes however the launcher dies
+    os._exit(2)

@@ -1,6 +1,7 @@
 """`regraft train`"""
 
 import os
+import sys
 import time
 from typing import Annotated, Any
 
@@ -9,6 +10,7 @@ import typer
 from regraft.cli.launch import launch
 from regraft.cli.shared import STARTED, AsJson, flags_from, print_json
 from regraft.data.options import DataOptions
+from regraft.training.cluster import Cluster
 from regraft.training.recipe import Recipe, named_recipes
 from regraft.training.run_options import RunOptions
 
@@ -27,12 +29,16 @@ def train(
     **settings: Any,
 ) -> None:
     """Train a classifier on labelled images, and write it with a report."""
-    if devices > 1 and "RANK" not in os.environ:
-        raise typer.Exit(launch(devices))
-    from regraft.api.train import train as run_training
-    from regraft.training.cluster import Cluster
+    try:
+        if devices > 1 and "RANK" not in os.environ:
+            raise typer.Exit(launch(devices))
+        from regraft.api.train import train as run_training
 
-    model = run_training(data, out, recipe=recipe, started=STARTED, **settings)
+        model = run_training(data, out, recipe=recipe, started=STARTED, **settings)
+    except KeyboardInterrupt:
+        if Cluster.from_environment().leads:
+            print("Interrupted. To go on, run the same command with --resume.", file=sys.stderr)
+        raise
     if as_json and Cluster.from_environment().leads:
         print_json(
             {

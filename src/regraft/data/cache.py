@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import shutil
 import sqlite3
 import tempfile
 import threading
@@ -10,16 +11,17 @@ import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 from typing import IO
-
-import PIL
 
 from regraft.errors import SettingsError
 from regraft.files import cache_dir
 
 DEFAULT_LIMIT_GB = 4.0
 _FILE = "features.sqlite"
+_DECODERS = ("pillow", "pillow-heif", "rawpy")
+_RESERVE_BYTES = 1_000_000_000
 _SCHEMA = """
     PRAGMA page_size = 16384;
     PRAGMA auto_vacuum = FULL;
@@ -28,6 +30,15 @@ _SCHEMA = """
     CREATE TABLE IF NOT EXISTS uses (key BLOB PRIMARY KEY, used REAL, size INTEGER) WITHOUT ROWID;
     CREATE INDEX IF NOT EXISTS by_age ON uses (used);
 """
+_PATIENCE_SECONDS = 5
+# Damaged bytes can also garble SQLite's own message, or claim a length that no memory holds.
+_FAULTS = (sqlite3.Error, UnicodeDecodeError, MemoryError)
+_FAULTS_OF_THE_DISK = (
+    sqlite3.SQLITE_READONLY,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_CANTOPEN,
+)
 
 
 def cache_limit() -> int:
@@ -46,10 +57,22 @@ def cache_key(digest: bytes, *settings: object) -> bytes:
 
 @functools.cache
 def _code_digest() -> bytes:
-    digest = hashlib.sha256(PIL.__version__.encode())
+    digest = hashlib.sha256()
+    for decoder in _DECODERS:
+        with suppress(metadata.PackageNotFoundError):
+            digest.update(metadata.version(decoder).encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.digest()
+
+
+def has_room_to_spare(folder: Path) -> bool:
+    """What only saves time must not take the last of a disk, which the model and the checkpoints need."""
+    try:
+        disk = shutil.disk_usage(folder)
+    except OSError:
+        return True  # the folder is yet to be made
+    return disk.free > min(_RESERVE_BYTES, disk.total // 2)
 
 
 class Cache:
@@ -59,6 +82,7 @@ class Cache:
         self.path = cache_dir() / _FILE
         self.limit = cache_limit()
         self._lock = threading.Lock()
+        self._blocked = False
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         found = {}
@@ -73,7 +97,7 @@ class Cache:
         return found
 
     def put(self, values: Mapping[bytes, bytes]) -> None:
-        if not values or not self.limit:
+        if not values or not self.limit or not has_room_to_spare(self.path.parent):
             return
         with self._open() as database:
             for key, value in values.items():
@@ -103,7 +127,7 @@ class Cache:
         if (excess := (pages - free) * page - self.limit) <= 0:
             return
         oldest = []
-        with closing(database.execute("SELECT key, size FROM uses ORDER BY used")) as by_age:
+        with closing(database.execute("SELECT key, ifnull(size + 0, 0) FROM uses ORDER BY used")) as by_age:
             for key, size in by_age:
                 oldest.append((key,))
                 if (excess := excess - size) <= 0:
@@ -118,22 +142,35 @@ class Cache:
             try:
                 with database:
                     yield database
-            except sqlite3.OperationalError:
-                pass  # read-only, full or busy
-            except sqlite3.DatabaseError:
+            except _FAULTS as error:
                 database.close()
-                with suppress(OSError):
-                    self.clear()
+                self._recover_from(error)
 
     def _connect(self) -> sqlite3.Connection:
-        try:
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            database = sqlite3.connect(self.path, timeout=10)
-        except (OSError, sqlite3.Error):
-            database = sqlite3.connect(":memory:")
-        with suppress(sqlite3.Error):  # the transaction will meet the same fault
-            database.executescript(_SCHEMA)
-        return database
+        """To the file or, where that fails, to an empty stand-in."""
+        if not self._blocked:
+            with suppress(OSError, sqlite3.Error):
+                self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                database = sqlite3.connect(self.path, timeout=_PATIENCE_SECONDS)
+                try:
+                    if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'by_age'").fetchall():
+                        database.executescript(_SCHEMA)
+                    database.execute("PRAGMA synchronous = OFF")  # each entry has its own checksum
+                    return database
+                except _FAULTS as error:
+                    database.close()
+                    self._recover_from(error)
+        stand_in = sqlite3.connect(":memory:")
+        stand_in.executescript(_SCHEMA)
+        return stand_in
+
+    def _recover_from(self, error: Exception) -> None:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_BUSY:
+            self._blocked = True  # a suspended run holds it: do not wait again for every batch
+        elif code not in _FAULTS_OF_THE_DISK:
+            with suppress(OSError):
+                self.clear()
 
 
 class Spool:
@@ -145,9 +182,11 @@ class Spool:
         self._file: IO[bytes]
         try:
             # The system's temporary folder is often memory.
-            cache_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._file = tempfile.TemporaryFile(dir=cache_dir(), buffering=0)  # noqa: SIM115
+            self.folder = cache_dir()
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=self.folder, buffering=0)  # noqa: SIM115
         except OSError:
+            self.folder = Path(tempfile.gettempdir())
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
 
     def append(self, content: bytes) -> int:

@@ -9,6 +9,10 @@ from regraft.model.manifest import Manifest, damaged
 MANIFEST = "model.json"
 WEIGHTS = "model.safetensors"
 CARD = "README.md"
+CHECKPOINT = "last.safetensors"  # in the run folder, until training ends
+
+# Each is read whole.
+_MOST_BYTES = {MANIFEST: 200_000_000, WEIGHTS: 16_000_000_000}
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -32,4 +36,6 @@ def own_file(folder: Path, name: str) -> Path:
     in_hub_cache = home.parent.name == "snapshots" and path.resolve().parent == home.parents[1] / "blobs"
     if not (path.resolve().is_relative_to(home) or in_hub_cache):
         raise ModelError(f"{path}: a link that leads out of the model's folder. Put the file itself there.")
+    if path.stat().st_size > _MOST_BYTES[name]:
+        raise damaged(path, f"the file is over {_MOST_BYTES[name] // 10**6:,} MB")
     return path

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -12,6 +12,7 @@ from regraft.errors import ModelError
 FORMAT = 1
 CUSTOM = "custom"  # the architecture of a network that the user wrote
 LARGEST_INPUT = 2048
+_LARGEST_ARGUMENT = 65_536
 
 # What a network's last layer gives. Log-softmax counts as logits: normalising it again changes nothing.
 Activation = Literal["logits", "sigmoid", "softmax"]
@@ -44,6 +45,8 @@ class Blueprint:
         for name, value in self.arguments.items():
             if name.startswith(("pretrained", "checkpoint", "cache")) or not _is_plain(value):
                 raise ValueError(f"the network argument {name!r} is not allowed")
+        if any(tap.stage < 0 or tap.width < 1 for tap in self.taps):
+            raise ValueError("a tap has no features")
 
 
 def _is_plain(value: object) -> bool:
@@ -51,7 +54,7 @@ def _is_plain(value: object) -> bool:
         return all(map(_is_plain, value))
     if isinstance(value, str):
         return re.fullmatch(r"\w*", value) is not None
-    return value is None or isinstance(value, int | float)
+    return value is None or (isinstance(value, int | float) and abs(value) <= _LARGEST_ARGUMENT)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +81,8 @@ class Manifest:
         count, view = len(self.classes), self.preprocess.view
         if count != self.network.outputs and (count, self.network.outputs) != (2, 1):
             raise ValueError(f"it names {count} classes for {self.network.outputs} outputs")
+        if len(set(self.classes)) != count or not count:
+            raise ValueError("its classes are missing or repeated")
         if self.thresholds is not None and len(self.thresholds) != count:
             raise ValueError(f"it has {len(self.thresholds)} thresholds for {count} classes")
         if not 0 < view.size <= view.resize <= LARGEST_INPUT:
@@ -99,13 +104,13 @@ class Manifest:
                     "Upgrade regraft."
                 )
             return msgspec.json.decode(text, type=Manifest)
-        except (msgspec.DecodeError, UnicodeDecodeError) as cause:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as cause:
             raise damaged(origin, cause) from cause
 
 
 @dataclass(frozen=True)
 class _Header:
-    format: int
+    format: Annotated[int, msgspec.Meta(ge=1)]
 
 
 def damaged(origin: object, cause: object) -> ModelError:

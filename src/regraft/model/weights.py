@@ -2,11 +2,15 @@
 
 import copy
 import hashlib
+import math
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from regraft.errors import ModelError
 from regraft.model.build import build, without_random_init
@@ -48,8 +52,12 @@ def read_scorer(folder: Path, manifest: Manifest, module: nn.Module | None = Non
         raise damaged(path, "its checksum is not the one in model.json")
     try:
         state = safetensors.torch.load(content)
-        with without_random_init():
-            network = build(blueprint) if module is None else copy.deepcopy(module)
+        del content
+        if module is None:
+            with without_random_init(), _NoLargerThan(state):
+                network = build(blueprint)
+        else:
+            network = copy.deepcopy(module)
         scorer = Scorer(
             network,
             manifest.preprocess,
@@ -57,16 +65,12 @@ def read_scorer(folder: Path, manifest: Manifest, module: nn.Module | None = Non
             multilabel=manifest.multilabel,
             activation=blueprint.activation,
         )
-        scorer.familiarity = Familiarity(*state["familiarity.directions"].shape)
+        with _NoLargerThan(state):
+            scorer.familiarity = Familiarity(*state["familiarity.directions"].shape)
         scorer.load_state_dict(state)
-    except (
-        safetensors.SafetensorError,
-        RuntimeError,
-        AssertionError,
-        KeyError,
-        TypeError,
-        ValueError,
-    ) as cause:
+        if module is None:
+            _try_out(scorer.eval(), manifest)
+    except Exception as cause:  # a stranger's description can make timm fail in any way
         reason = " ".join(str(cause).split())[:300]
         if module is not None:
             raise ModelError(
@@ -74,3 +78,35 @@ def read_scorer(folder: Path, manifest: Manifest, module: nn.Module | None = Non
             ) from cause
         raise damaged(path, reason) from cause
     return scorer.eval()
+
+
+def _try_out(scorer: Scorer, manifest: Manifest) -> None:
+    """Weights that load may still not suit the input size or the taps that the manifest names."""
+    size = manifest.preprocess.view.size
+    with torch.no_grad():
+        look = scorer.look(torch.full((1, size, size, 3), 128, dtype=torch.uint8))
+        scorer.unfamiliar(look)
+        if not scorer.probabilities(look).isfinite().all():
+            raise ValueError("its answers are not numbers")
+
+
+class _NoLargerThan(TorchFunctionMode):
+    """Stops a network being built that is far larger than these weights, before it takes the memory."""
+
+    _MAKERS = frozenset(["empty", "zeros", "ones", "full", "rand", "randn"])
+    _SPARE_VALUES = 50_000_000  # for tables that are not saved, and layers that timm makes and discards
+    _LEAST_CHARGE = 4096  # a tensor's own overhead
+
+    def __init__(self, weights: dict[str, Tensor]) -> None:
+        super().__init__()
+        self._left = self._SPARE_VALUES + 3 * sum(tensor.numel() for tensor in weights.values())
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in self._MAKERS:
+            first = args[0] if args else kwargs["size"]
+            shape = first if isinstance(first, tuple | list) else args
+            self._left -= max(self._LEAST_CHARGE, math.prod(shape))
+            if self._left < 0:
+                raise ValueError("model.json describes a far larger network than these weights")
+        return func(*args, **kwargs)

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from regraft.analysis.duplicates import signature
-from regraft.data.cache import Cache, Spool, cache_key
+from regraft.data.cache import Cache, Spool, cache_key, has_room_to_spare
 from regraft.data.decode import decode, load_source
 from regraft.data.preprocess import SHARED_DRAFT_SIZE, View
 from regraft.data.table import Sample
@@ -47,9 +47,9 @@ class ImageBank:
         """`views` are those that the run expects to need. Any other costs a second decoding."""
         self.facts: dict[str, Facts] = {}  # by the sample's name
         self.unreadable: dict[str, str] = {}
-        self.intensity: Intensity | None = (
-            None  # the scale of deep images; set before asking for their pixels
-        )
+        self.unsteady: set[bytes] = set()  # content keys whose source has since given another picture
+        # The scale of deep images; set before asking for their pixels.
+        self.intensity: Intensity | None = None
         self._cache, self._views = cache, [view for view in views if view.draft == _SURVEY_DRAFT]
         self._spool = Spool()
         self._held: dict[tuple[bytes, View | None], tuple[int, tuple[int, ...]]] = {}
@@ -113,16 +113,19 @@ class ImageBank:
             raise DataError(
                 f"{sample.path}: it went away during the run ({cause.reason}). Run again."
             ) from cause
-        # A Dataset may give another random variation of its image each time; a file may not.
-        if digest != self.facts[sample.name].digest and isinstance(sample.source, str):
+        changed = digest != self.facts[sample.name].digest
+        # A Dataset may give another random variation of its picture each time; a file may not.
+        if changed and isinstance(content, bytes):
             raise DataError(f"{sample.path}: the file changed during the run. Run again.")
         picture = decode(content, draft=view.draft, intensity=self.intensity, name=sample.path).picture
-        if digest == self.facts[sample.name].digest:
+        if changed:
+            self.unsteady.add(key)
+        else:
             self._hold(key, picture, {view, *(other for other in self._views if other.draft == view.draft)})
         return view.pixels(picture)
 
     def _hold(self, key: bytes, picture: Image.Image, views: Iterable[View]) -> None:
-        if self._spool.size >= self._cache.limit:
+        if self._spool.size >= self._cache.limit or not has_room_to_spare(self._spool.folder):
             return
         is_small = picture.width * picture.height <= SHARED_DRAFT_SIZE**2
         kept: dict[View | None, np.ndarray] = (
@@ -162,7 +165,9 @@ class ImageBank:
         try:
             return sample, *load_source(sample.source, name=sample.path)
         except ImageError as error:
-            self.unreadable[sample.name] = error.reason
+            with self._arrived:
+                self.unreadable[sample.name] = error.reason
+                self._surveyed += 1
             return None
 
     def _examine_batch(self, batch: list[tuple[Sample, bytes, object]]) -> None:

@@ -1,19 +1,35 @@
 """The processes of one job under torchrun, or just this one. Alone, it does not import torch."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from regraft.errors import TrainingError
+from regraft.version import __version__
+
+if TYPE_CHECKING:
+    from regraft.data.table import ImageTable
 
 Item = TypeVar("Item")
 
 # Others wait this long while one process reads its images or writes the model.
 _PATIENCE = timedelta(hours=2)
-_LOST_PEER = ("connection closed", "connection reset", "broken pipe", "nccl", "gloo")
+_LOST_PEER = ("connection closed", "connection reset", "broken pipe")
+# Set by `--devices`: a private folder in which its processes meet, instead of at a network port.
+MEETING_PLACE = "REGRAFT_MEETING_PLACE"
+
+
+class LostProcess(TrainingError):
+    def __init__(self, detail: str) -> None:
+        super().__init__(
+            f"A process of this job has ended or cannot be reached ({detail}). "
+            "Run the same command with --resume to go on from the last finished epoch."
+        )
 
 
 @dataclass(frozen=True)
@@ -49,7 +65,29 @@ class Cluster:
 
     def agree(self, value: Item) -> Item:
         """The leader's value: for choices that rest on a clock or on rounding, which differ between machines."""
-        return self.gather(value if self.leads else None)[0]  # type: ignore[return-value]
+        if self.size == 1:
+            return value
+        from torch import distributed
+
+        values: list[Any] = [value if self.leads else None]
+        distributed.broadcast_object_list(values, 0)
+        return values[0]
+
+    def check_alike(self, table: "ImageTable", settings: dict[str, object]) -> None:
+        """Machines with other data or settings would each take a share of a different job."""
+        if self.size == 1:
+            return
+        listing = hashlib.sha256()
+        for sample in table.samples:
+            listing.update(ascii((sample.name, sample.labels, sample.split, sample.group)).encode())
+        facts = settings | {"data": listing.digest(), "regraft's version": __version__}
+        everyone = self.gather(facts)
+        names = sorted({name for theirs in everyone for name in theirs})
+        if differing := [name for name in names if any(e.get(name) != facts.get(name) for e in everyone)]:
+            raise TrainingError(
+                f"The processes of this job differ in: {', '.join(differing)}. "
+                "Give every machine the same data, the same command and the same regraft."
+            )
 
     @contextmanager
     def joined(self, *, cuda: bool) -> Iterator[None]:
@@ -62,19 +100,23 @@ class Cluster:
         if cuda:
             torch.cuda.set_device(self.local_rank)
         ours = not distributed.is_initialized()
-        if ours:
-            distributed.init_process_group(
-                "nccl" if cuda and distributed.is_nccl_available() else "gloo", timeout=_PATIENCE
-            )
         try:
+            if ours:
+                place = os.environ.get(MEETING_PLACE)
+                distributed.init_process_group(
+                    "nccl" if cuda and distributed.is_nccl_available() else "gloo",
+                    timeout=_PATIENCE,
+                    store=distributed.FileStore(str(Path(place, "store")), self.size) if place else None,
+                    rank=self.rank,
+                    world_size=self.size,
+                )
             yield
         except RuntimeError as cause:
-            if not any(sign in str(cause).lower() for sign in _LOST_PEER):
-                raise
-            raise TrainingError(
-                "Another process of this job has ended. Run the same command with --resume to go on from the "
-                "last finished epoch."
-            ) from cause
+            if any(sign in str(cause).lower() for sign in _LOST_PEER):  # gloo raises plain errors
+                raise LostProcess("the connection closed") from cause
+            if isinstance(cause, distributed.DistError):
+                raise LostProcess(str(cause).strip().partition("\n")[0][:200]) from cause
+            raise
         finally:
-            if ours:
+            if ours and distributed.is_initialized():
                 distributed.destroy_process_group()

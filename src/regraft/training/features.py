@@ -1,6 +1,5 @@
 """A backbone's tapped features for the images of a run, each computed at most once."""
 
-import errno
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
@@ -12,7 +11,7 @@ from regraft.data.cache import Spool, cache_key
 from regraft.data.preprocess import Preprocess
 from regraft.data.table import Sample
 from regraft.errors import TrainingError
-from regraft.files import cache_dir
+from regraft.files import NO_ROOM
 from regraft.model.hardware import Hardware
 from regraft.model.manifest import Tap
 from regraft.model.scorer import Normalise
@@ -118,17 +117,20 @@ class Features:
             fresh += [row.tobytes() for row in rows]
             advance(len(rows))
         self.computed += len(fresh)
-        new = {names[key]: row for key, row in zip(missing, fresh, strict=True)}
+        new = dict(zip(missing, fresh, strict=True))
         if self._settings:
-            self.job.cache.put(new)
-        return {key: cached.get(name) or new[name] for key, name in names.items()}
+            self.job.cache.put(
+                {names[key]: row for key, row in new.items() if key not in self.job.bank.unsteady}
+            )
+        return {key: cached.get(name) or new[key] for key, name in names.items()}
 
     def _keep(self, rows: dict[bytes, bytes]) -> None:
         try:
             self._starts.update({key: self._spool.append(row) for key, row in rows.items()})
         except OSError as cause:
-            if cause.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if cause.errno not in NO_ROOM:
                 raise
             raise TrainingError(
-                f"{cache_dir()}: no room for the features. Free some space, or set REGRAFT_CACHE_DIR to another disk."
+                f"{self._spool.folder}: no room for the features. Free some space (`regraft cache --clear` may "
+                "do it), or set REGRAFT_CACHE_DIR to another disk."
             ) from cause
