@@ -1,6 +1,7 @@
 """`regraft.audit`: what is wrong with the data, without training a model to keep."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from regraft.terminal import TerminalProgress
 from regraft.training import defaults
 from regraft.training.bank import ImageBank
 from regraft.training.cluster import Cluster
-from regraft.training.intake import surveyed
+from regraft.training.intake import changes, surveyed
 from regraft.training.recipe import Recipe
 
 
@@ -90,7 +91,9 @@ def audit(
     progress = progress or TerminalProgress()
     if out is not None:
         _checked_page(out)
-    recipe = defaults.with_route(Recipe(effort="fast", backbone=backbone, head="stacked"), own_module=False)
+    recipe = defaults.with_route(Recipe(effort="fast", backbone=backbone), own_module=False)
+    if recipe.head != "stacked":
+        raise SettingsError(f"--backbone {backbone}: it has no pretrained weights to judge by. Leave it out.")
     table = scan(data, DataOptions(**data_options))
     for line in describe(table):
         progress.note(line)
@@ -103,9 +106,15 @@ def audit(
     from regraft.training.planner import Planner
     from regraft.training.setup import open_job
 
-    with open_job(recipe, device, bank=bank, cache=cache, cluster=alone, progress=progress) as job:
+    with ExitStack() as stack:
+        stack.callback(bank.stop)
+        job = stack.enter_context(
+            open_job(recipe, device, bank=bank, cache=cache, cluster=alone, progress=progress)
+        )
         planner = Planner(job, recipe, table)
         images = surveyed(table, bank, alone, progress)
+        for line in changes(table, images):
+            progress.note(line)
         answers, outliers, thresholds = [], None, None
         if len(images.table.samples) > 1 and (len(table.classes) > 1 or table.multilabel):
             # No model is kept, so every split may help to judge every other.

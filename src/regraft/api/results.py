@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from regraft.analysis.metrics import decide
+from regraft.analysis.metrics import DEFAULT_THRESHOLD, decide
 from regraft.analysis.results import Findings, Scored
 from regraft.analysis.thresholds import label_thresholds, operating_points
 from regraft.api.classifier import Classifier
@@ -21,7 +21,7 @@ from regraft.report.content import AuditContent, RunContent, corrections_between
 from regraft.report.page import write_report
 from regraft.training.figures import answers_by_split, audit_findings, figures
 from regraft.training.intake import Images
-from regraft.training.job import Fitted, Job
+from regraft.training.job import Fitted, HeldOut, Job, OwnParts
 from regraft.version import __version__
 
 _HISTORY_COLUMNS = (
@@ -73,15 +73,8 @@ class Run:
 def finish(
     job: Job, fitted: Fitted, images: Images, *, command: str, started: float
 ) -> tuple[Classifier, Run]:
-    table, tuning, calibrating = images.table, fitted.tuning, fitted.held_out
-    thresholds = (0.5,) * len(table.classes) if table.multilabel else None
-    points = None
-    if calibrating:
-        fresh = images.without_copies_in(calibrating.rows, table.rows("train")) | (calibrating.split != "val")
-        unseen = calibrating.probabilities[fresh], images.targets[calibrating.rows[fresh]]
-        points = operating_points(*unseen)
-        if table.multilabel:
-            thresholds = tuple(label_thresholds(*unseen).tolist())
+    table, tuning = images.table, fitted.tuning
+    thresholds, points = _decision_points(fitted.held_out, images)
     answers = answers_by_split(fitted, images)
     scored = [figures(part, fitted, images, thresholds) for part in answers]
     trained = fitted.recipe.epochs != 0
@@ -97,7 +90,7 @@ def finish(
         recipe=recipe,
         decisions=fitted.decisions,
         training_images=len(table.rows("train")) if trained else 0,
-        metrics={part.split: _record(part) for part in scored},
+        metrics={part.split: _record(part, images, job.own) for part in scored},
         history=tuning.history,
         thresholds=thresholds,
         operating_points=points,
@@ -134,6 +127,20 @@ def finish(
     return Classifier(manifest, engine, run_writer=run.write), run
 
 
+def _decision_points(held_out: HeldOut | None, images: Images) -> tuple[tuple[float, ...] | None, Any]:
+    """Multi-label thresholds, and the operating points behind `--min-recall`, from unseen images alone."""
+    table = images.table
+    usual = (DEFAULT_THRESHOLD,) * len(table.classes) if table.multilabel else None
+    if held_out is None:
+        return usual, None
+    # Only val can hold a copy of what the model learnt: the other parts keep copies together.
+    fresh = images.without_copies_in(held_out.rows, table.rows("train")) | (held_out.split != "val")
+    if not fresh.any():
+        return usual, None
+    unseen = held_out.probabilities[fresh], images.targets[held_out.rows[fresh]]
+    return usual and tuple(label_thresholds(*unseen).tolist()), operating_points(*unseen)
+
+
 def audit_content(images: Images, findings: Findings) -> AuditContent:
     table, bank = images.table, images.bank
     return AuditContent(
@@ -144,8 +151,10 @@ def audit_content(images: Images, findings: Findings) -> AuditContent:
     )
 
 
-def _record(scored: Scored) -> dict[str, Any]:
+def _record(scored: Scored, images: Images, own: OwnParts) -> dict[str, Any]:
+    counted = images.targets[scored.rows[scored.counted]], scored.probabilities[scored.counted]
     optional = {
+        "own": {name: metric(*counted) for name, metric in own.metrics.items()},
         "leaked": int(scored.leaked.sum()),
         "with_leaks": scored.with_leaks and asdict(scored.with_leaks),
         "on_original_labels": scored.on_original_labels and asdict(scored.on_original_labels),

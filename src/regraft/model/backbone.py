@@ -19,6 +19,8 @@ from regraft.model.build import build, create_timm, without_random_init
 from regraft.model.manifest import CUSTOM, Blueprint
 from regraft.model.small_networks import SMALL_NETWORKS
 
+# At sizes that this does not divide, some networks drop the picture's edge and others fail.
+_CONVOLUTIONAL_STRIDE = 32
 _LOCAL_ADVICE = "pass --backbone a folder that holds the backbone's config.json and model.safetensors"
 
 
@@ -59,7 +61,10 @@ class Backbone:
             source = {"file": str(self.weights), "custom_load": False}
             options = {} if self.timm_name.startswith("local-dir:") else {"pretrained_cfg_overlay": source}
             with without_random_init(enabled=outputs == 0):
-                return create_timm(self.timm_name, blueprint, pretrained=True, **options)
+                network: Any = create_timm(self.timm_name, blueprint, pretrained=True, **options)
+            if outputs and outputs == network.pretrained_cfg.get("num_classes"):
+                network.reset_classifier(outputs)  # timm keeps the old head if it happens to fit
+            return network
         except (RuntimeError, AssertionError, TypeError, ValueError, SafetensorError) as cause:
             raise ModelError(
                 f"{self.name}: cannot be built for {size} px with these weights ({str(cause)[:300]}). "
@@ -69,11 +74,8 @@ class Backbone:
     @classmethod
     def standing_for(cls, module: nn.Module) -> "Backbone":
         """Describes a network that the user wrote, whose input is as ImageNet's unless timm says otherwise."""
-        known: dict[str, Any] = {
-            name: tuple(value)
-            for name, value in getattr(module, "pretrained_cfg", {}).items()
-            if name in ("mean", "std")
-        }
+        config = getattr(module, "pretrained_cfg", {})
+        known: dict[str, Any] = {name: tuple(config[name]) for name in ("mean", "std") if name in config}
         return cls(name=type(module).__name__, architecture=CUSTOM, **known)
 
     def nearest_size(self, wanted: int, *, at_most: bool = False) -> int:
@@ -88,7 +90,7 @@ class Backbone:
     @cached_property
     def _size_step(self) -> int:
         if not self.fixed_size:
-            return 1
+            return _CONVOLUTIONAL_STRIDE
         with without_random_init():
             network: Any = build(self.blueprint(self.native_size, 0))
         if not (hasattr(network, "num_prefix_tokens") and hasattr(network, "set_input_size")):

@@ -20,12 +20,14 @@ def stages_of(network: nn.Module) -> list[list[nn.Parameter]]:
         groups = group_parameters(body, body.group_matcher(coarse=True))
         stages = [[body.get_parameter(name) for name in groups[index]] for index in sorted(groups)]
     else:
+        while len(learning := [c for c in body.children() if list(c.parameters())]) == 1:
+            body = learning[0]  # a wrapper around the real layers
         stages = [
             list(body.parameters(recurse=False)),
             *(list(child.parameters()) for child in body.children()),
         ]
     distinct = []
-    for stage in stages:
+    for stage in [*stages, list(network.parameters())]:
         distinct.append([parameter for parameter in stage if id(parameter) not in taken])
         taken.update(map(id, stage))
     return [*filter(None, distinct), head]

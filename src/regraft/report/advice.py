@@ -12,6 +12,15 @@ WIDE_INTERVAL = 0.1
 WEAK_RECALL = 0.8
 POOR_CALIBRATION = 0.08
 FEWEST_FOR_CALIBRATION = 200  # below this, the measured calibration error is mostly noise
+UNEVEN_GAP = (
+    0.05  # a wider one between accuracy and balanced accuracy means that rare classes fare much worse
+)
+
+_STRONGER = {
+    "manual": "Compare it with the default, which plans for itself: train without the recipe.",
+    "fast": "Try --effort auto, which fine-tunes where that pays.",
+    "auto": "Try --effort best, which spends more time for a few more points.",
+}
 
 
 def run_advice(content: RunContent, *, strong: bool) -> tuple[str, ...]:
@@ -62,6 +71,9 @@ def _weak_classes(content: RunContent, scored: Scored) -> Iterator[str]:
     if weak:
         found = [f"“{class_name(label, names)}” ({percent(recall, 0)} found)" for recall, _, label in weak]
         yield f"Add training images of what it misses most: {listed(found)}."
+    weighted = content.recipe.keys() & {"balance", "class_weights"} or content.audit.table.multilabel
+    if metrics.accuracy - metrics.balanced_accuracy > UNEVEN_GAP and not weighted:
+        yield "If rare classes matter as much as common ones, train with --balance."
     if unscored := [f"“{class_name(row.label, names)}”" for row in metrics.per_class if not row.count]:
         yield f"Add images to test {listed(unscored)}: the figure says nothing about them."
 
@@ -72,8 +84,8 @@ def _training(content: RunContent, strong: bool) -> Iterator[str]:
         yield "Train for more --epochs: the validation loss was still falling at the end."
     elif len(losses) >= 3 and losses[-1] > 1.25 * min(losses):
         yield "Add images rather than epochs: the validation loss rose at the end, a sign of overfitting."
-    if not strong and content.recipe.get("effort") != "best":
-        yield "Try --effort best, which spends more time for a few more points."
+    if not strong and (stronger := _STRONGER.get(content.recipe.get("effort", "auto"))):
+        yield stronger
 
 
 def _measurement(scored: Scored) -> Iterator[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from regraft.analysis.results import Metrics, Scored
-from regraft.report.advice import audit_advice, run_advice
+from regraft.report.advice import UNEVEN_GAP, audit_advice, run_advice
 from regraft.report.content import AuditContent, RunContent
 from regraft.report.wording import SPLIT_NAMES, class_name, counted, percent
 
@@ -14,8 +14,6 @@ Tone = Literal["good", "caution", "poor"]
 
 FEWEST_TO_JUDGE = 30
 STRONG_ACCURACY = 0.9
-# A wider gap between accuracy and balanced accuracy means that the rare classes fare much worse.
-UNEVEN_GAP = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)

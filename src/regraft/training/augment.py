@@ -10,6 +10,11 @@ from torch.nn import functional as F
 _LUMA = (0.299, 0.587, 0.114)
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy without waiting for a CUDA device. Apple's GPUs may read such a copy after its source is freed."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
     hflip: bool = False
@@ -22,7 +27,7 @@ class Augmentation:
         """Pixels (B, R, R, 3) from 0 to 255 -> floats (B, size, size, 3), around the central square."""
         count, side = pixels.shape[:2]
         # Drawn on the CPU, so that a seed means the same on every device.
-        draws = (2 * torch.rand(9, count, 1, 1, 1) - 1).to(pixels.device, non_blocking=True)
+        draws = send(2 * torch.rand(9, count, 1, 1, 1) - 1, pixels.device)
         if self.hflip:
             pixels = torch.where(draws[0] > 0, pixels.flip(2), pixels)
         if self.vflip:
@@ -50,7 +55,7 @@ class Augmentation:
 
     @staticmethod
     def _recoloured(pixels: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor) -> Tensor:
-        grey = (pixels * pixels.new_tensor(_LUMA)).sum(3, keepdim=True)
+        grey = (pixels * send(torch.tensor(_LUMA), pixels.device)).sum(3, keepdim=True)
         pixels = torch.lerp(grey.mean((1, 2), keepdim=True), torch.lerp(grey, pixels, saturation), contrast)
         return (pixels * brightness).clamp(0, 255)
 

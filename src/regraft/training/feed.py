@@ -13,7 +13,7 @@ from regraft.data.preprocess import Preprocess
 from regraft.errors import ImageError, SettingsError
 from regraft.model.scorer import Normalise
 from regraft.threads import map_in_threads
-from regraft.training.augment import Augmentation, mix
+from regraft.training.augment import Augmentation, mix, send
 from regraft.training.head import indicators
 from regraft.training.intake import Images
 from regraft.training.job import Job
@@ -54,7 +54,7 @@ class Feed:
         fewest = 2 * job.cluster.size
         if len(rows) < fewest:
             raise SettingsError(
-                f"{len(rows)} training images are too few for {job.cluster.size} devices. Use fewer."
+                f"Training needs two images for each device, {fewest} in all, and has {len(rows)}. Add images."
             )
         self.batch_size = max(recipe.batch_size or 1, fewest if job.cluster.size > 1 else 1)
         self._cuts = list(range(self.batch_size, len(rows) - fewest + 1, self.batch_size))
@@ -68,17 +68,13 @@ class Feed:
         order = np.random.default_rng([self._recipe.seed or 0, number]).permutation(len(self._samples))
         steps = np.split(order, self._cuts)
         parts = [step[cluster.rank :: cluster.size] for step in steps]
-        loaded = (
-            map_in_threads(self._pixels, parts, ahead=4)
-            if self._resident is None
-            else map(self._resident.__getitem__, parts)
-        )
-        for step, part, pixels in zip(steps, parts, loaded, strict=True):
+        for step, part, pixels in zip(steps, parts, self._loaded(parts), strict=True):
             images = self._normalise(self._augmented(pixels))
-            targets = indicators(self._targets[part], self._classes).to(device, non_blocking=True)
+            targets = send(indicators(self._targets[part], self._classes), device)
             if self._recipe.mixup:
                 images, targets = mix(images, targets, self._recipe.mixup)
-            if self._job.own.module is None:  # convolutions are faster so, but a user's `.view` would fail
+            # Convolutions are faster so, but a user's `.view` fails, as do some gradients on Apple's GPUs.
+            if self._job.own.module is None and device.type != "mps":
                 images = images.contiguous(memory_format=torch.channels_last)
             yield Batch(images, targets, len(part) / len(step))
 
@@ -90,13 +86,19 @@ class Feed:
         plain, augmented = Augmentation()(pixels, self._size), self._augmented(pixels)
         return plain.byte().numpy(), augmented.round().byte().cpu().numpy()
 
+    def _loaded(self, parts: list[np.ndarray]) -> Iterator[Tensor]:
+        if (resident := self._resident) is None:
+            return map_in_threads(self._pixels, parts, ahead=4)
+        # Indexing with positions that are still on the CPU would wait for the GPU at every step.
+        return (resident[send(torch.tensor(part), resident.device)] for part in parts)
+
     def _pixels(self, positions: np.ndarray) -> Tensor:
         return torch.from_numpy(self._job.bank.pixels([self._samples[at] for at in positions], self._view))
 
     def _augmented(self, pixels: Tensor) -> Tensor:
         if self._job.own.transform:
             pixels = torch.from_numpy(np.stack([self._transformed(picture) for picture in pixels.numpy()]))
-        return self._augmentation(pixels.to(self._job.hardware.device, non_blocking=True), self._size)
+        return self._augmentation(send(pixels, self._job.hardware.device), self._size)
 
     def _transformed(self, pixels: np.ndarray) -> np.ndarray:
         transform: Any = self._job.own.transform

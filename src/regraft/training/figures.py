@@ -70,9 +70,9 @@ def _before_corrections(
     if images.uncorrected is None:
         return None
     table = images.table
-    before = {sample.name: sample for sample in images.uncorrected.samples if sample.split == answers.split}
-    now = images.samples(answers.rows)
-    removed = [before[name] for name in sorted(before.keys() - {sample.name for sample in now})]
+    before = {sample.name: sample for sample in images.uncorrected.samples}
+    now, gone_names = images.samples(answers.rows), before.keys() - {sample.name for sample in table.samples}
+    removed = [before[name] for name in sorted(gone_names) if before[name].split == answers.split]
     if not removed and all(before[sample.name].labels == sample.labels for sample in now):
         return None
     samples = [before[sample.name] for sample in images.samples(answers.rows[counted])] + removed

@@ -1,6 +1,7 @@
 """From a scanned table to the images that a run works on: readable, with copies known, and split."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from regraft.data.decode import shared_intensity
 from regraft.data.sheets import apply_corrections
 from regraft.data.splits import apply_split, carve_validation, merge_groups, parse_split
 from regraft.data.table import ImageTable, Sample
-from regraft.data.unreadable import without_unreadable
+from regraft.data.unreadable import list_skipped, without_unreadable
 from regraft.errors import DataError, SettingsError
 from regraft.progress import Progress
 from regraft.training.bank import ImageBank
@@ -127,8 +128,27 @@ def divided(images: Images, recipe: Recipe, corrections: str | Path | None) -> I
             corrected, images.bank, images.copies[[row_of[s.name] for s in corrected.samples]], table
         )
     check_trainable(images.table)
+    if unknown := (recipe.class_weights or {}).keys() - set(images.table.classes):
+        raise SettingsError(
+            f"--class-weights: the data has no class {min(unknown)!r}. `regraft scan` lists them."
+        )
     _set_intensity(images.bank, images.table.samples)
     return images
+
+
+def changes(scanned: ImageTable, images: Images) -> list[str]:
+    """What reading and dividing the images did to the scanned table, as lines to show."""
+    table = images.table
+    lost = table.skipped[len(scanned.skipped) :]
+    lines = [f"Skipped {len(lost):,} that cannot be read:", *list_skipped(lost)] if lost else []
+    learnt = {sample.group for sample in table.samples if sample.split == "train"} - {None}
+    shared = Counter(sample.split for sample in table.samples if sample.group in learnt)
+    lines += [
+        f"{count:,} of the {split} images share a group with training images, which flatters their score."
+        for split, count in shared.items()
+        if split != "train"
+    ]
+    return [*lines, *table.reading[len(scanned.reading) :]]
 
 
 def _set_intensity(bank: ImageBank, samples: Sequence[Sample]) -> None:

@@ -1,19 +1,23 @@
 """What every step of training needs to hand."""
 
+import copy
 import math
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from regraft.data.cache import Cache
 from regraft.data.preprocess import Preprocess, View
 from regraft.data.table import Sample
+from regraft.errors import SettingsError
 from regraft.model.hardware import Hardware
 from regraft.model.manifest import Blueprint
 from regraft.model.scorer import Scorer
@@ -31,11 +35,35 @@ class OwnParts:
     """What a Python user wrote."""
 
     module: nn.Module | None = None
-    transform: Callable[[Any], Any] | None = (
-        None  # a PIL picture -> an augmented one, or a tensor from 0 to 1
-    )
+    transform: Callable[[Any], Any] | None = None  # a PIL picture -> another, or a tensor from 0 to 1
     loss: Callable[[Tensor, Tensor], Tensor] | None = None
     metrics: Mapping[str, Callable[[np.ndarray, np.ndarray], float]] = field(default_factory=dict)
+
+    def check(self, recipe: Recipe) -> None:
+        """Refuse, before any work, what could only fail later or be ignored."""
+        if self.module is not None and not isinstance(self.module, nn.Module):
+            raise SettingsError(f"module= is {self.module!r}. Pass an instance of an nn.Module.")
+        if isinstance(self.loss, type):
+            raise SettingsError(f"loss= is a class. Pass an instance: {self.loss.__name__}().")
+        if self.transform is not None and not callable(self.transform):
+            raise SettingsError("transform= is not a function. For several steps, pass a Compose of them.")
+        if not isinstance(self.metrics, Mapping) or not all(map(callable, self.metrics.values())):
+            raise SettingsError(
+                "metrics= is not a dict of functions. Pass {name: f(targets, probabilities)}."
+            )
+        if taken := self.metrics.keys() & {"loss", "accuracy", "auc"}:
+            raise SettingsError(
+                f"metrics= has {min(taken)!r}, which regraft measures too. Give another name."
+            )
+        unused = [name for name in ("balance", "class_weights", "label_smoothing") if getattr(recipe, name)]
+        if self.loss is not None and unused:
+            raise SettingsError(f"{unused[0]}= cannot change a loss of your own. Put it in the loss instead.")
+
+    def ready_on(self, device: torch.device) -> "OwnParts":
+        """With the loss's own weights on the device, and metrics that explain their failures."""
+        loss = copy.deepcopy(self.loss).to(device) if isinstance(self.loss, nn.Module) else self.loss
+        metrics = {name: partial(_measured, name, metric) for name, metric in self.metrics.items()}
+        return replace(self, loss=loss, metrics=metrics)
 
     def described(self) -> dict[str, str]:
         """Enough to notice, on resuming, that a part was swapped."""
@@ -43,6 +71,16 @@ class OwnParts:
         return {
             name: re.sub(r" at 0x\w+", "", repr(part)) for name, part in parts.items() if part is not None
         }
+
+
+def _measured(name: str, metric: Callable[..., Any], targets: np.ndarray, probabilities: np.ndarray) -> float:
+    try:
+        return float(metric(targets, probabilities))
+    except (TypeError, ValueError, AttributeError) as cause:
+        raise SettingsError(
+            f"The metric {name!r} failed ({cause}). It is given NumPy targets {targets.shape} and "
+            f"probabilities {probabilities.shape}, and must return one number."
+        ) from cause
 
 
 @dataclass(frozen=True, kw_only=True)

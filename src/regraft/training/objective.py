@@ -12,6 +12,7 @@ from regraft.data.table import ImageTable
 from regraft.errors import SettingsError
 from regraft.model.manifest import Activation
 from regraft.model.scorer import as_logits, per_class
+from regraft.training.augment import send
 from regraft.training.recipe import Recipe
 
 
@@ -31,7 +32,7 @@ class Objective:
         logits, smoothing = as_logits(output, self.activation), self.recipe.label_smoothing or 0.0
         if self.own_loss:
             return self._own(self.own_loss, output.float(), logits, targets).mean()
-        weights = None if self.weights is None else self.weights.to(logits.device)
+        weights = None if self.weights is None else send(self.weights, logits.device)
         if not (self.multilabel or self.recipe.loss == "binary" or logits.shape[1] == 1):
             return F.cross_entropy(logits, targets, weights, label_smoothing=smoothing)
         wanted = targets[:, -logits.shape[1] :] * (1 - smoothing) + smoothing / 2
@@ -74,10 +75,6 @@ def class_weights(recipe: Recipe, table: ImageTable, targets: np.ndarray) -> Ten
     if recipe.balance:
         weights = np.maximum(len(targets) - counts if table.multilabel else 1, 1) / np.maximum(counts, 1)
     elif recipe.class_weights:
-        if unknown := recipe.class_weights.keys() - set(table.classes):
-            raise SettingsError(
-                f"--class-weights: the data has no class {min(unknown)!r}. `regraft scan` lists them."
-            )
         weights = np.array([recipe.class_weights.get(label, 1.0) for label in table.classes])
     else:
         return None

@@ -33,7 +33,7 @@ def make_optimizer(network: nn.Module, recipe: Recipe, head_speed: float = 1.0) 
 def scheduled_rate(recipe: Recipe, peak: float, done: float, step: float) -> float:
     """The rate once a share `done` of training is over; `step` is one step's share."""
     floor, cycle = recipe.min_lr or 0.0, recipe.schedule == "one-cycle"
-    rise = recipe.warmup or (_CYCLE_RISE if cycle else 0.0)
+    rise = _CYCLE_RISE if cycle and recipe.warmup is None else recipe.warmup or 0.0
     if done < rise:
         return (
             _half_wave(peak * _CYCLE_START, peak, done / rise)

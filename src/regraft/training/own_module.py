@@ -26,12 +26,11 @@ _RESHAPES = (
 def adopt(module: nn.Module, table: ImageTable, size: int) -> tuple[nn.Module, Blueprint]:
     """A copy to train, which leaves the user's own untouched, and its blueprint."""
     name, classes = type(module).__name__, len(table.classes)
-    if not isinstance(module, nn.Module):
-        raise SettingsError(f"module= is a {name}. Pass an instance of an nn.Module.")
     network = copy.deepcopy(module).cpu().float().eval()
     try:
         with torch.enable_grad():
-            output = network(torch.randn(2, 3, size, size, requires_grad=True))
+            # A copy, since the network may change its input in place.
+            output = network(torch.randn(2, 3, size, size, requires_grad=True).clone())
     except (RuntimeError, AssertionError, ValueError, TypeError) as cause:
         raise SettingsError(
             f"{name} cannot take images of shape (B, 3, {size}, {size}): {cause}. "
@@ -41,7 +40,8 @@ def adopt(module: nn.Module, table: ImageTable, size: int) -> tuple[nn.Module, B
     if not isinstance(output, Tensor) or tuple(output.shape) not in allowed:
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise SettingsError(
-            f"{name} gives {found} for 2 images, but the data has {classes} classes. Return (B, {classes})."
+            f"{name} gives {found} for 2 images of {size} px, but the data has {classes} classes. "
+            f"Return (B, {classes}), and pass size= if it is written for another size."
         )
     if not any(parameter.requires_grad for parameter in network.parameters()):
         raise SettingsError(f"{name} has no parameter that requires a gradient. Unfreeze its last layer.")

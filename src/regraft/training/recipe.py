@@ -5,7 +5,7 @@ import difflib
 import math
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_type_hints
@@ -34,6 +34,8 @@ TUNING_SETTINGS = frozenset(
     "epochs lr find_lr optimizer momentum weight_decay layer_decay clip schedule warmup period min_lr "  # noqa: SIM905
     "loss label_smoothing dropout hflip vflip rotate crop jitter mixup keep patience".split()
 )
+# Two ways to settle one thing.
+_RIVALS = (("lr", "find_lr"), ("balance", "class_weights"), ("val_share", "val_from_test"))
 
 
 def _setting(text: str, flag_type: type | None = None) -> Any:
@@ -106,11 +108,7 @@ class Recipe:
             raise SettingsError(f"--time-limit {self.time_limit}: not a time. Write 90s, 5m or 1h30m.")
         if self.resize and self.size and self.resize < self.size:
             raise SettingsError(f"--resize {self.resize} is less than --size {self.size}. Raise it.")
-        for first, second in (
-            ("lr", "find_lr"),
-            ("balance", "class_weights"),
-            ("val_share", "val_from_test"),
-        ):
+        for first, second in _RIVALS:
             if getattr(self, first) and getattr(self, second):
                 raise SettingsError(f"{flag(first)} and {flag(second)} contradict each other. Drop one.")
 
@@ -156,7 +154,7 @@ def flag(name: str) -> str:
 def _checked(name: str, value: Any) -> Any:
     if isinstance(value, Path):
         value = str(value)
-    elif hasattr(value, "item"):  # a NumPy number
+    elif getattr(value, "ndim", None) == 0:  # a NumPy number
         value = value.item()
     elif name == "freeze" and isinstance(value, str) and value.isdecimal():
         value = int(value)
@@ -165,6 +163,8 @@ def _checked(name: str, value: Any) -> Any:
             label.strip(): weight.strip()
             for label, _, weight in (pair.rpartition("=") for pair in value.split(","))
         }
+    elif name == "class_weights" and isinstance(value, Mapping):  # a Dataset's classes may be numbers
+        value = {str(label): str(weight) for label, weight in value.items()}
     try:
         return msgspec.convert(value, _TYPES[name], strict=name != "class_weights")
     except msgspec.ValidationError as cause:
@@ -186,9 +186,28 @@ def make_recipe(base: Recipe | str | Path | None, settings: Mapping[str, Any]) -
     start = base.given() if isinstance(base, Recipe) else _read(base) if base else {}
     given = {name: value for name, value in settings.items() if value is not None}
     _refuse_unknown(given, "")
-    if given.get("find_lr"):
-        start.pop("lr", None)
-    return Recipe(**start | given)
+    given = Recipe(**given).given()
+    for setting, rival in (*_RIVALS, *(reversed(pair) for pair in _RIVALS)):
+        if given.get(setting):
+            start.pop(rival, None)
+    if "size" in given and "resize" not in given and {"size", "resize"} <= start.keys():
+        # Keep the recipe's margin, or a smaller input would see only the middle of the picture.
+        start["resize"] = min(LARGEST_INPUT, given["size"] * start["resize"] // start["size"])
+    recipe = Recipe(**start | given)
+    _refuse_idle(recipe, given.keys() | (set() if given.keys() & {"optimizer", "schedule"} else start.keys()))
+    return recipe
+
+
+def _refuse_idle(recipe: Recipe, names: Set[str]) -> None:
+    """Any of these settings that the rest of the recipe would silently ignore."""
+    schedule = recipe.schedule or ("constant" if recipe.effort == "manual" else "cosine")
+    for name, works, needs in (
+        ("momentum", recipe.optimizer == "sgd", "--optimizer sgd"),
+        ("period", schedule == "cosine", "--schedule cosine"),
+        ("min_lr", schedule != "constant", "--schedule cosine or one-cycle"),
+    ):
+        if name in names and getattr(recipe, name) and not works:
+            raise SettingsError(f"{flag(name)} does nothing without {needs}. Add that, or drop it.")
 
 
 def _read(source: str | Path) -> dict[str, Any]:
@@ -203,7 +222,10 @@ def _read(source: str | Path) -> dict[str, Any]:
         raise SettingsError(f"{path}: not TOML in UTF-8 ({cause}). Correct it.") from cause
     settings = {name.replace("-", "_"): value for name, value in settings.items()}
     _refuse_unknown(settings, f"{path}: ")
-    return settings
+    try:
+        return Recipe(**settings).given()
+    except SettingsError as cause:
+        raise SettingsError(f"{path}: {cause}") from cause
 
 
 def _refuse_unknown(settings: Mapping[str, Any], where: str) -> None:

@@ -1,6 +1,7 @@
 """Opening a job: its device, its processes and its random state, all put back as they were at the end."""
 
 import gc
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import Any
 
 import torch
 
-from regraft.errors import TrainingError, import_extra
-from regraft.model.hardware import find_hardware
+from regraft.errors import SettingsError, TrainingError, import_extra
+from regraft.model.hardware import Hardware, find_hardware
 from regraft.training.cluster import Cluster
-from regraft.training.job import Job, Row
+from regraft.training.job import Job, OwnParts, Row
 from regraft.training.recipe import Recipe
+
+_OUT_OF_MEMORY = "out of memory|can't allocate memory|not enough memory"
 
 
 @contextmanager
@@ -21,11 +24,14 @@ def open_job(
     device: str | None,
     *,
     cluster: Cluster,
+    own: OwnParts | None = None,
     callback: Callable[[Row], None] | None = None,
     tensorboard: Path | None = None,
     **parts: Any,
 ) -> Iterator[Job]:
     """`parts` are the other fields of `Job`."""
+    own = own or OwnParts()
+    own.check(recipe)
     hardware = find_hardware(device, recipe.precision)
     cuda = hardware.device.type == "cuda"
     if cuda and cluster.size > 1:
@@ -38,15 +44,36 @@ def open_job(
         callbacks = [callback] if callback and cluster.leads else []
         if tensorboard and cluster.leads:
             callbacks.append(stack.enter_context(_tensorboard(tensorboard)))
-        job = Job(hardware=hardware, cluster=cluster, callbacks=callbacks, **parts)
+        job = Job(
+            hardware=hardware,
+            cluster=cluster,
+            own=own.ready_on(hardware.device),
+            callbacks=callbacks,
+            **parts,
+        )
         if cuda:
             stack.enter_context(_gpu_memory(job))
-        try:
+        elif hardware.device.type == "mps":
+            stack.callback(torch.mps.empty_cache)
+        with _explaining_failures(hardware):
             yield job
-        except torch.OutOfMemoryError as cause:
+
+
+@contextmanager
+def _explaining_failures(hardware: Hardware) -> Iterator[None]:
+    """Only CUDA has an exception class for memory; PyTorch tells the rest apart by their text."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as cause:
+        if isinstance(cause, torch.OutOfMemoryError) or re.search(_OUT_OF_MEMORY, str(cause)):
             raise TrainingError(
                 f"{hardware}: out of memory. Lower --batch-size or --size, or free the device; no model was changed."
             ) from cause
+        if "more than 1 value per channel" in str(cause):
+            raise SettingsError(
+                "The network has a batch norm, which cannot learn from one image. Raise --batch-size."
+            ) from cause
+        raise
 
 
 @contextmanager
@@ -66,9 +93,13 @@ def _tensorboard(folder: Path) -> Iterator[Callable[[Row], None]]:
     import_extra("tensorboard", "tensorboard")
     from torch.utils.tensorboard import SummaryWriter
 
-    with SummaryWriter(str(folder)) as writer:
+    with ExitStack() as stack:
+        writer = None
 
         def log(row: Row) -> None:
+            nonlocal writer
+            if writer is None:  # purging hides what a replaced or interrupted run logged from this epoch on
+                writer = stack.enter_context(SummaryWriter(str(folder), purge_step=row["epoch"]))
             for name, value in row.items():
                 if name != "epoch" and value is not None:
                     writer.add_scalar(name, value, row["epoch"])
