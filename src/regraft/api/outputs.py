@@ -81,6 +81,10 @@ class Outputs:
         earlier = self._record() if resume else {}
         before = earlier.get("identity", {})
         changed = sorted(name for name in before | identity if before.get(name) != identity.get(name))
+        if {"seed", "split", "val_share", "val_from_test"} & set(
+            changed
+        ):  # these alone move images between splits
+            changed = [name for name in changed if name != "data"]
         # A run with --overwrite may have been stopped before it could replace the record of a finished one.
         if before and changed and not (overwrite and earlier.get("finished")):
             raise ModelError(
