@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN = .venv/bin
+NODE_MODULES = examples/javascript/node_modules
 
-.PHONY: demo test docs
+.PHONY: demo test docs notebook chromium
 
 demo: .venv/installed
 	$(BIN)/regraft demo
 
-test: .venv/installed-dev
-	@command -v chromium chromium-browser google-chrome >/dev/null || $(MAKE) chromium
+test: .venv/installed-dev chromium $(if $(shell command -v npm),$(NODE_MODULES))
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -16,19 +16,29 @@ test: .venv/installed-dev
 docs: .venv/installed-dev
 	$(BIN)/mkdocs build --strict
 
-.venv/installed: pyproject.toml
+notebook: .venv/installed-dev
+	$(BIN)/jupytext --to ipynb --update docs/tutorial.md
+
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable .
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable .
 	@touch $@
 
-.venv/installed-dev: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
-	@touch $@
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable ".[dev]"
+	@touch $@ .venv/installed
 
-# The report and the server's page are tested in a real browser.
-.PHONY: chromium
-chromium:
-	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+# The report and the server's page are tested in a real browser: one on PATH, or else Playwright's own.
+# Ubuntu's package is a snap, which does not run in a container.
+chromium: .venv/installed-dev
+	@if command -v google-chrome || command -v chromium || command -v chromium-browser || command -v chrome; then :; \
+	elif [ "$$(id -u)" != 0 ]; then $(BIN)/playwright install --no-shell chromium; \
+	elif grep -qsx ID=debian /etc/os-release; then \
 		apt-get update -qq && apt-get install -y -qq chromium fonts-noto-cjk; \
-	else $(BIN)/playwright install chromium; fi
+	else $(BIN)/playwright install --with-deps --no-shell chromium; fi
+
+$(NODE_MODULES): examples/javascript/package.json
+	npm install --ignore-scripts --no-package-lock --prefix examples/javascript
+	@touch $@

@@ -1,12 +1,13 @@
 """A real Chromium for the tests of pages."""
 
+import os
 import shutil
 from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import sync_playwright
 
-PROGRAMS = ("chromium", "chromium-browser", "google-chrome", "chrome")
+PROGRAMS = ("google-chrome", "chromium", "chromium-browser", "chrome")  # as in the Makefile
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 DESKTOP = {"width": 1280, "height": 900}
 PHONE = {"width": 375, "height": 740}
@@ -15,14 +16,15 @@ PHONE = {"width": 375, "height": 740}
 @contextmanager
 def chromium():
     """Yield a Playwright browser. Starting one is slow, so share it through a module's fixture."""
-    program = next(filter(None, map(shutil.which, PROGRAMS)), None)
-    if program is None:
-        pytest.skip("Chromium is not on PATH")
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=program, args=FLAGS) as browser,
-    ):
-        yield browser
+    with sync_playwright() as playwright:
+        program = next(
+            filter(None, map(shutil.which, [*PROGRAMS, playwright.chromium.executable_path])), None
+        )
+        if program is None:
+            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+            give_up("needs Chromium, which `make chromium` installs")
+        with playwright.chromium.launch(executable_path=program, args=FLAGS) as browser:
+            yield browser
 
 
 @contextmanager

@@ -1,0 +1,78 @@
+"""Each page's code and `regraft` commands, run in order in a folder that holds the files they name."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from docs.pages import PAGES, blocks
+from huggingface_hub import hf_hub_download
+from shapes import COLOURS, TINY, draw_shape
+from typer.testing import CliRunner
+
+import regraft
+from regraft.cli.app import app
+from regraft.training import defaults
+
+# These show commands for other machines or for benchmark data, so only their flags are checked.
+NOT_RUN = {"scale.md", "benchmarks.md", "method.md"}
+RUNNABLE = [page for page in PAGES if page.name not in NOT_RUN and any(blocks(page))]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    root, random = tmp_path_factory.mktemp("manual"), np.random.default_rng(0)
+    birds, pets = ("wren", "robin", "finch"), ("cat", "dog")
+    folders = {
+        "photos": (birds, 15),
+        "more_photos": (birds, 4),
+        "pets/train": (pets, 12),
+        "pets/test": (pets, 4),
+    }
+    for folder, (classes, each) in folders.items():
+        for label, kind in zip(classes, COLOURS, strict=False):
+            (root / folder / label).mkdir(parents=True)
+            for number in range(each):
+                draw_shape(kind, random).save(root / folder / label / f"{number:03}.jpg")
+    (root / "garden").mkdir()
+    for name in ("wren.jpg", "garden/1.jpg", "garden/2.jpg"):
+        draw_shape("disc", random).save(root / name)
+    (root / "garden/3.jpg").touch()
+    (root / "dinov2").mkdir()
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(hf_hub_download(f"timm/{TINY['backbone']}", name), root / "dinov2" / name)
+    regraft.train(root / "photos", root / "birds", effort="fast", split="60/20/20", **TINY)
+    return root
+
+
+@pytest.fixture
+def tiny_training(monkeypatch):
+    """Whatever a page asks for is checked as written, and then shrunk to a tiny backbone and one epoch."""
+    with_route = defaults.with_route
+
+    def shrunk(recipe, *, own_module):
+        recipe = with_route(recipe, own_module=own_module)
+        downloaded = recipe.backbone not in (None, "dinov2/", *defaults.SMALL_NETWORK_NAMES)
+        backbone = TINY["backbone"] if downloaded else recipe.backbone
+        return replace(recipe, backbone=backbone, size=32, resize=None, epochs=recipe.epochs and 1)
+
+    monkeypatch.setattr(defaults, "with_route", shrunk)
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+def test_the_page_runs(page, files, tiny_training, tmp_path, monkeypatch):
+    shutil.copytree(files, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    if ["regraft", "train", "photos/", "-o", "birds"] in (words for b in blocks(page) for words in b.lines()):
+        shutil.rmtree("birds")
+        shutil.rmtree("birds-run")
+    namespace = {}
+    for block in (block for block in blocks(page) if block.runs):
+        if block.language == "python":
+            exec(compile(block.text, page.name, "exec"), namespace)
+        elif block.language in ("toml", "csv"):
+            (tmp_path / block.file).write_text(block.text, encoding="utf-8")
+        for program, *arguments in block.lines():
+            if program == "regraft":
+                result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+                assert result.exit_code == 0, f"{arguments}\n{result.output}"
