@@ -97,7 +97,8 @@ def _fit_and_write(
 
     options, outputs, cluster, progress = request.options, request.outputs, job.cluster, job.progress
     planner = Planner(job, recipe, table)
-    cluster.check_alike(table, recipe.given() | {"backbone": planner.backbone.digest})
+    settings = recipe.given() | {"backbone": planner.backbone.digest, "precision": job.hardware.precision}
+    cluster.check_alike(table, settings | {"device": job.hardware.device.type})
     planner.head_start()
     images = surveyed(table, job.bank, cluster, progress)
     images = divided(images, recipe, None if options.sanity_check else options.corrections)
