@@ -4,6 +4,7 @@ use_directory_urls: false  # so that site/ opens straight from the disk
 theme:
   name: readthedocs
   highlightjs: false  # it would come from another site
+extra_css: [tables.css]
 validation:
   omitted_files: warn
   unrecognized_links: warn

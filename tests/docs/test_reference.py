@@ -36,7 +36,10 @@ def test_commands_use_real_verbs_and_flags(page):
 def test_the_flags_in_the_text_are_those_of_the_commands():
     manual = [page for page in PAGES if page.name != "benchmarks.md"]
     alone = [span.split() for page in manual for span in code_spans(page) if span.startswith("--")]
-    assert set().union(*map(flags_in, alone)) <= ALL_FLAGS
+    others = [
+        words for page in manual for block in blocks(page) for words in block.lines()
+    ]  # torchrun's, say
+    assert set().union(*map(flags_in, alone)) <= ALL_FLAGS.union(*map(flags_in, others))
     mentioned = set(re.findall(r"--[a-z-]+", "".join(map(read, manual))))
     settings = {flag(field.name) for field in fields(regraft.Recipe)}
     assert {name for name in ALL_FLAGS if not re.match(r"-\w|--no-", name)} - settings <= mentioned
