@@ -157,7 +157,7 @@ def _from_folder(folder: Path, public_name: str | None, pretrained: bool) -> Bac
         )
     except (OSError, ValueError, KeyError, TypeError) as cause:
         raise ModelError(
-            f"{public_name or folder}: not a timm backbone ({type(cause).__name__}: {cause}). It needs the "
+            f"{public_name or folder}: not a timm backbone ({cause}). It needs the "
             "config.json and model.safetensors of a model that timm saved."
         ) from cause
 

@@ -1,5 +1,7 @@
 """A network's stages, from input to head: which of them learn, and how fast."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from timm.models import group_parameters
@@ -9,6 +11,8 @@ from regraft.errors import SettingsError
 from regraft.model.taps import TappedNetwork
 
 Freeze = int | Literal["all", "none"]
+
+_FEWEST_STEPS_AVERAGED = 5  # with fewer, a short last batch would decide the statistics
 
 
 def stages_of(network: nn.Module) -> list[list[nn.Parameter]]:
@@ -51,6 +55,24 @@ def start_training(network: nn.Module) -> None:
         frozen = [not parameter.requires_grad for parameter in layer.parameters(recurse=False)]
         if hasattr(layer, "running_mean") and frozen and all(frozen):
             layer.eval()
+
+
+@contextmanager
+def averaging_over(network: nn.Module, steps: float) -> Iterator[None]:
+    """Have batch norms average over about this many steps, where that is fewer than usual.
+
+    Over a few short epochs their usual average still describes the pretraining images and the first weights,
+    and a network that has learnt its images fails on the very same ones in `eval` mode.
+    """
+    layers: list[Any] = [layer for layer in network.modules() if hasattr(layer, "running_mean")]
+    usual = {layer: layer.momentum for layer in layers if getattr(layer, "momentum", None)}
+    for layer, momentum in usual.items():
+        layer.momentum = max(momentum, 2 / (max(_FEWEST_STEPS_AVERAGED, steps) + 1))
+    try:
+        yield
+    finally:
+        for layer, momentum in usual.items():
+            layer.momentum = momentum
 
 
 def _head_of(network: Any) -> nn.Module:

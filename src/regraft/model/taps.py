@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -17,6 +18,10 @@ from regraft.errors import SettingsError
 from regraft.model.manifest import Tap
 
 _VARIANCE_FLOOR = 1e-6
+# Means over the middle of the picture, by their share of each side. People aim at their subject, and a mean
+# over the whole picture drowns a small detail there, such as the figure on a traffic sign.
+MIDDLES = {"centre": 1 / 2, "core": 1 / 6}
+_OVERALL = ("token", "pooled", "mean")
 
 
 class Stage(NamedTuple):
@@ -82,7 +87,7 @@ def all_taps(backbone: nn.Module, size: int) -> tuple[Tap, ...]:
             taps.append(Tap(index, "token", stage.token.shape[-1]))
         if stage.pooled is not None:
             taps.append(Tap(index, "pooled", stage.pooled.shape[-1]))
-        taps += [Tap(index, "mean", stage.positions.shape[-1]), Tap(index, "std", stage.positions.shape[-1])]
+        taps += [Tap(index, kind, stage.positions.shape[-1]) for kind in ("mean", "std", "centre", "core")]
     return tuple(taps)
 
 
@@ -94,13 +99,13 @@ def columns_of(chosen: Sequence[Tap], taps: Sequence[Tap]) -> Tensor:
 
 def last_taps(taps: Sequence[Tap]) -> tuple[Tap, ...]:
     """What a plain head would read: the last stage's summary and mean."""
-    return tuple(tap for tap in taps if tap.stage == taps[-1].stage and tap.kind != "std")
+    return tuple(tap for tap in taps if tap.stage == taps[-1].stage and tap.kind in _OVERALL)
 
 
 def embedding_taps(taps: Sequence[Tap]) -> tuple[Tap, ...]:
     """What describes a picture: the last stage for what it shows, and the middle one for how it looks."""
     return tuple(
-        tap for tap in taps if tap.stage in (taps[-1].stage // 2, taps[-1].stage) and tap.kind != "std"
+        tap for tap in taps if tap.stage in (taps[-1].stage // 2, taps[-1].stage) and tap.kind in _OVERALL
     )
 
 
@@ -148,6 +153,8 @@ class TappedNetwork(nn.Module):
             if tap.kind == "std":
                 squares = (positions - positions.mean(1, keepdim=True)).square()
                 positions = squares / (squares.mean(1, keepdim=True) + _VARIANCE_FLOOR).sqrt() / 2
+            if tap.kind in MIDDLES:
+                positions = positions * (_middle(tap.kind, positions) * positions.shape[1])[:, None]
             own_side = math.isqrt(positions.shape[1])
             grid = (positions @ weights).reshape(-1, 1, own_side, own_side)
             maps.append(
@@ -176,6 +183,17 @@ def summarise(stages: list[Stage], taps: Sequence[Tap]) -> list[Tensor]:
             if kind == "std":
                 # Several times faster than torch.std, which is not vectorised along this axis.
                 features.append(((positions - mean[:, None]).square().mean(1) + _VARIANCE_FLOOR).sqrt())
+            elif kind in MIDDLES:
+                with torch.autocast(positions.device.type, enabled=False):
+                    features.append((_middle(kind, positions)[None] @ positions)[:, 0])
             else:
                 features.append(mean if kind == "mean" else getattr(stage, kind).float())
     return features
+
+
+def _middle(kind: str, positions: Tensor) -> Tensor:
+    """How much of the middle square each of the positions (B, L, W) covers: weights (L,) that sum to 1."""
+    side = math.isqrt(positions.shape[1])
+    from_centre = np.abs(np.arange(side) - (side - 1) / 2)
+    covered = np.clip(MIDDLES[kind] * side / 2 + 0.5 - from_centre, 0, 1)
+    return positions.new_tensor((np.outer(covered, covered) / covered.sum() ** 2).ravel().tolist())

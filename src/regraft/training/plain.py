@@ -11,6 +11,7 @@ from torch import nn
 from regraft.data.preprocess import Preprocess
 from regraft.data.table import Sample
 from regraft.model.backbone import Backbone
+from regraft.model.freezing import averaging_over
 from regraft.model.hardware import Hardware
 from regraft.model.scorer import Scorer, to_probabilities
 from regraft.model.taps import trying_size
@@ -66,8 +67,8 @@ def fit_plain(job: Job, images: Images, backbone: Backbone, recipe: Recipe) -> F
             if math.isfinite(job.deadline)
             else math.inf,
         )
-        tuning = tune(job, network, lesson)
-        network.train().eval()  # some networks cache attention biases, which may be from a later epoch
+        with averaging_over(network, len(lesson.train_rows) / (recipe.batch_size or 1)):
+            tuning = tune(job, network, lesson)
         held_out = _calibrate(
             job, images, scorer, preprocess, chose=recipe.keep != "last" and recipe.epochs > 1
         )
