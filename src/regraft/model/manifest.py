@@ -23,7 +23,7 @@ class Tap:
     """One summary of one stage of a backbone: `width` features."""
 
     stage: int
-    kind: Literal["token", "mean", "std", "pooled"]
+    kind: Literal["token", "mean", "std", "pooled", "centre", "core"]
     width: int
 
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from regraft.model.hardware import find_hardware
 from regraft.model.manifest import Tap
-from regraft.model.taps import columns_of, embedding_taps, last_taps
+from regraft.model.taps import MIDDLES, columns_of, embedding_taps, last_taps
 from regraft.training.calibration import Blend, fit_blend
 from regraft.training.ridge import CHUNK_ROWS, PENALTIES, Reader, Ridge, chunks
 
@@ -83,13 +84,15 @@ def tap_groups(taps: Sequence[Tap], images: int) -> dict[str, tuple[Tap, ...]]:
     """Late stages know objects; early ones know the textures and shapes of pictures far from the web's."""
     depth = taps[-1].stage + 1
     first_late = depth - max(1, depth // 4)
+    whole = tuple(tap for tap in taps if tap.kind not in MIDDLES)
     groups = {
         "summary": tuple(tap for tap in last_taps(taps) if tap.kind != "mean") or last_taps(taps),
-        "late": tuple(tap for tap in taps if tap.stage >= first_late),
-        "early": tuple(tap for tap in taps if tap.stage < first_late),
+        "late": tuple(tap for tap in whole if tap.stage >= first_late),
+        "early": tuple(tap for tap in whole if tap.stage < first_late),
+        "middle": tuple(tap for tap in taps if tap.kind in MIDDLES),
     }
     if images <= MOST_IMAGES_FOR_ALL_TAPS:
-        groups["all"] = tuple(taps)
+        groups["all"] = whole
     else:
         groups = {name: _thinned(group) for name, group in groups.items()}
     return {name: group for name, group in groups.items() if group}
@@ -121,17 +124,19 @@ def fit_head(examples: Examples, groups: dict[str, tuple[Tap, ...]], *, like: He
     sample = np.concatenate(_whole_groups(order, examples.groups, _CHOOSING_IMAGES))
     sample_targets = examples.indicators(sample) - prior
 
-    ridges, penalties, alone, columns = {}, {}, {}, {}
-    for name, taps in groups.items():
-        columns[name] = columns_of(taps, examples.taps)
-        ridges[name] = Ridge.fit(
-            _reader(examples, columns[name], mean, std, prior), count, len(columns[name])
-        )
+    columns = {name: columns_of(taps, examples.taps) for name, taps in groups.items()}
+
+    def solve(name: str) -> tuple[Ridge, float, Tensor]:
+        ridge = Ridge.fit(_reader(examples, columns[name], mean, std, prior), count, len(columns[name]))
         tried = (like.penalties[name],) if like else PENALTIES
-        scores = ridges[name].left_out_scores(sample, sample_targets, examples.groups[sample], tried)
-        penalties[name], alone[name] = min(
-            zip(tried, scores, strict=True), key=lambda pair: float((pair[1] - sample_targets).square().sum())
+        scores = ridge.left_out_scores(sample, sample_targets, examples.groups[sample], tried)
+        return ridge, *min(
+            zip(tried, scores, strict=True), key=lambda pair: float(pair[1].dist(sample_targets))
         )
+
+    # Side by side, as one eigendecomposition cannot keep several cores busy.
+    solved = zip(*find_hardware("cpu").infer(solve, groups), strict=True)
+    ridges, penalties, alone = (dict(zip(groups, part, strict=True)) for part in solved)
 
     def left_out(positions: np.ndarray) -> Tensor:
         targets, copies = examples.indicators(positions) - prior, examples.groups[positions]

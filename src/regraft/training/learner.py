@@ -66,6 +66,8 @@ class Learner:
             state |= {
                 f"optimizer.{index}.{name}": tensor for name, tensor in moments.items() if tensor is not None
             }
+        if self._scaler.is_enabled():
+            state["loss_scale"] = torch.tensor(self._scaler.get_scale())
         return plain_tensors(state)
 
     def restore(self, state: dict[str, Tensor]) -> None:
@@ -75,6 +77,8 @@ class Learner:
             index, name = key.split(".")
             moments.setdefault(int(index), {})[name] = tensor
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        if "loss_scale" in state:
+            self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": float(state["loss_scale"])})
 
     def _forward(self, images: Tensor) -> Tensor:
         if self._wants_graph:

@@ -10,9 +10,9 @@ THUMBNAIL_SIDE = 56  # enlarging such images past the modest size gains nothing
 _MODEST_SIZE = 168
 _MANY_IMAGES = 20_000
 
-_FAR_LEAD = 0.03  # see `Diagnosis.early_lead`
-# With fewer errors than this, tuning at a smaller size loses as much as it gains.
-_ERRORS_WORTH_TUNING = 0.05
+# Tuning at a smaller size pays if `Diagnosis.early_lead` and the error both reach one of these pairs:
+# the nearer the images are to what the backbone learnt, the more there must be to gain.
+_FAR_FROM_PRETRAINING = ((0.10, 0.005), (0.03, 0.05))
 _ERRORS_WORTH_SPARE_TIME = 0.01
 _FEWEST_TO_TUNE = 100
 
@@ -52,7 +52,7 @@ class Policy:
         errors = 1 - diagnosis.quality
         if images < _FEWEST_TO_TUNE:
             return False, f"{images} images are too few to fine-tune on and to check the result"
-        if diagnosis.early_lead >= _FAR_LEAD and errors >= _ERRORS_WORTH_TUNING:
+        if any(diagnosis.early_lead >= lead and errors >= least for lead, least in _FAR_FROM_PRETRAINING):
             return True, (
                 f"the backbone's early layers beat its last by {100 * diagnosis.early_lead:.0f} points, "
                 "so these images are unlike those it learnt from"

@@ -98,7 +98,10 @@ class Ridge:
 
 def _eigen(gram: Tensor) -> tuple[Tensor, Tensor]:
     """Without the directions that are only rounding noise."""
-    strengths, basis = torch.linalg.eigh(gram)
+    try:
+        strengths, basis = torch.linalg.eigh(gram)
+    except torch.linalg.LinAlgError:  # single precision can fail to converge on many dead features
+        strengths, basis = (part.float() for part in torch.linalg.eigh(gram.double()))
     first = int(torch.searchsorted(strengths, strengths[-1] * 1e-7, right=True))
     return strengths[first:], basis[:, first:]
 
