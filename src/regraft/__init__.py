@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from regraft.api.inspection import inspect
     from regraft.api.load import load
     from regraft.api.prediction import Failure, Prediction
+    from regraft.api.scan import scan
     from regraft.api.train import train
     from regraft.data.decode import read_image
-    from regraft.data.scan import scan
     from regraft.deploy.export import export
     from regraft.deploy.server import create_app, serve
     from regraft.progress import Progress
@@ -36,7 +36,7 @@ _HOMES = {
     "inspect": "api.inspection",
     "load": "api.load",
     "read_image": "data.decode",
-    "scan": "data.scan",
+    "scan": "api.scan",
     "serve": "deploy.server",
     "train": "api.train",
 }
