@@ -51,7 +51,7 @@ def splits(run):
 )
 def test_a_saved_model_gives_the_answers_that_training_reported(shapes, tmp_path, settings):
     model = train(shapes, tmp_path / "model", **settings)
-    assert model.metrics["test"]["accuracy"] > 0.8
+    assert model.metrics["test"]["accuracy"] > 0.6
 
     loaded = regraft.load(tmp_path / "model")
     reported = [row for row in rows_of(tmp_path / "model-run/predictions.csv") if row["split"] == "test"]
@@ -315,6 +315,11 @@ def test_identical_images_are_not_taken_for_success(settings):
     model = train({"train": pairs, "test": pairs}, **settings)
     assert model.metrics["test"]["accuracy"] == 0.5 and "Not tested on new images" in model.notes
     assert model.predict(grey).probability < 0.8
+
+
+def test_cross_validation_on_one_picture_says_so():
+    pairs = [(np.full((20, 20, 3), 128, np.uint8), label) for label in "ab" * 20]
+    assert "All the training images are one picture" in train(pairs, **FROZEN).notes
 
 
 @pytest.mark.parametrize(

@@ -110,9 +110,13 @@ def find_backbone(name: str, *, pretrained: bool = True) -> Backbone:
     if found := re.fullmatch(r"(?:hf-hub:|hf://)?(\w[\w.-]*/[\w.-]+)", name):
         config = hub.fetch(found[1], "config.json", instead=_LOCAL_ADVICE)
         if pretrained:
-            hub.fetch(found[1], "model.safetensors", instead=_LOCAL_ADVICE)
+            _fetch_weights(found[1], "model.safetensors")
         return _from_folder(config.parent, found[1], pretrained)
     raise _unknown(name, [*timm.list_models(), *SMALL_NETWORKS])
+
+
+def _fetch_weights(repository: str, filename: str) -> Path:
+    return hub.fetch(repository, filename, instead=_LOCAL_ADVICE, probe="config.json")
 
 
 def _unknown(name: str, known: list[str]) -> ModelError:
@@ -135,7 +139,7 @@ def _from_registry(name: str, pretrained: bool) -> Backbone:
                 f"{name}: the hub has no weights for it. Use --no-pretrained, or {_LOCAL_ADVICE}."
             )
         filename = config.hf_hub_filename or "model.safetensors"
-        weights = hub.fetch(config.hf_hub_id, filename, instead=_LOCAL_ADVICE)
+        weights = _fetch_weights(config.hf_hub_id, filename)
     return _described(
         config.to_dict(), weights, full_name if weights else architecture, architecture, full_name
     )

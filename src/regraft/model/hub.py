@@ -6,15 +6,22 @@ from pathlib import Path
 
 from regraft.errors import ModelError
 
-PATIENCE_SECONDS = 8
+PATIENCE_SECONDS = 7
 
 
 def fetch(
-    repository: str, filename: str, *, instead: str, revision: str | None = None, latest: bool = False
+    repository: str,
+    filename: str,
+    *,
+    instead: str,
+    revision: str | None = None,
+    latest: bool = False,
+    probe: str | None = None,
 ) -> Path:
     """The local copy of a hub file. `instead` completes the advice given when it cannot be had.
 
     With `latest`, the hub is asked first, in case the owner has replaced the file.
+    `probe` is a small file to test the connection with, since a mirror may fetch all of a file before it answers.
     """
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import HfHubHTTPError
@@ -24,7 +31,7 @@ def fetch(
         if isinstance(cached, str) and not latest:
             return Path(cached)
         try:
-            _check_reachable(repository, filename, revision)
+            _check_reachable(repository, probe or filename, revision)
         except Exception:
             if isinstance(cached, str):
                 return Path(cached)

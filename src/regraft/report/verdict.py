@@ -47,7 +47,7 @@ def verdict(content: RunContent) -> Verdict:
         tone=tone,
         title=title,
         headline=f"It {right} {metrics.correct:,} of {images} ({percent(metrics.accuracy)}).",
-        details=(*_certainty(content, scored), *_caveats(scored)),
+        details=(*_certainty(content, scored), *_caveats(content, scored)),
         advice=run_advice(content, strong=_is_strong(metrics)),
     )
 
@@ -143,7 +143,7 @@ def _certainty(content: RunContent, scored: Scored) -> Iterator[str]:
         )
 
 
-def _caveats(scored: Scored) -> Iterator[str]:
+def _caveats(content: RunContent, scored: Scored) -> Iterator[str]:
     if scored.leaked.all():
         yield "Each of these images has a copy among the training images, so the figure flatters the model."
     elif scored.leaked.any():
@@ -154,6 +154,13 @@ def _caveats(scored: Scored) -> Iterator[str]:
         original = percent(scored.on_original_labels.accuracy)
         yield f"Corrections changed some of these labels. On the original labels it scores {original}."
     if scored.split == "cross_validation":
-        yield "Each training image was scored by a model fitted without it or its copies."
+        rows = set(scored.rows.tolist())
+        if any(
+            len(group.rows) >= len(rows) and rows.issubset(group.rows)
+            for group in content.audit.findings.copies
+        ):
+            yield "All the training images are one picture, so there is nothing to learn from."
+        else:
+            yield "Each training image was scored by a model fitted without it or its copies."
     if scored.chose_the_model:
         yield "These images also helped to choose the model, so the figure is a little optimistic."
