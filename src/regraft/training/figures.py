@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from regraft.analysis.duplicates import describe_copies
+from regraft.analysis.groups import class_survives
 from regraft.analysis.metrics import measure
 from regraft.analysis.outliers import find_outliers
 from regraft.analysis.results import Findings, Metrics, Scored
@@ -84,14 +85,6 @@ def _before_corrections(
     return measure(np.pad(scores, ((0, 0), (0, len(gone)))), original.targets(), original.classes, cuts)
 
 
-def _class_has_other_groups(images: Images) -> np.ndarray:
-    """(N,). Leaving out the only group of a class leaves nothing to judge its label by."""
-    if images.table.multilabel:
-        return np.ones(len(images.targets), bool)
-    classes = np.unique(np.stack([images.targets, images.groups]), axis=1)[0]
-    return np.bincount(classes)[images.targets] > 1
-
-
 def audit_findings(
     images: Images,
     answers: Sequence[HeldOut],
@@ -113,7 +106,7 @@ def audit_findings(
         return findings
     rows = np.concatenate([part.rows for part in answers])
     probabilities = np.concatenate([part.probabilities for part in answers])
-    vouched = _class_has_other_groups(images)[rows]
+    vouched = class_survives(images.targets, images.groups)[rows]
     rows, probabilities = rows[vouched], probabilities[vouched]
     return replace(
         findings,

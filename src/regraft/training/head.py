@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from regraft.analysis.groups import class_survives
 from regraft.model.hardware import find_hardware
 from regraft.model.manifest import Tap
 from regraft.model.taps import MIDDLES, columns_of, embedding_taps, last_taps
@@ -147,7 +148,7 @@ def fit_head(examples: Examples, groups: dict[str, tuple[Tap, ...]], *, like: He
         return torch.stack(scores, 2) + prior[:, None]
 
     on_sample = torch.stack(list(alone.values()), 2) + prior[:, None]
-    fair = _class_survives(examples)[sample]
+    fair = class_survives(examples.targets, examples.groups)[sample]
     blend = (
         like.blend
         if like
@@ -217,11 +218,3 @@ def _whole_groups(order: np.ndarray, groups: np.ndarray, most: int) -> list[np.n
     wanted = np.append(np.arange(CHUNK_ROWS, min(most, len(order)), CHUNK_ROWS), min(most, len(order)))
     cuts = np.unique(ends[np.searchsorted(ends, wanted)])
     return np.split(order[: cuts[-1]], cuts[:-1])
-
-
-def _class_survives(examples: Examples) -> np.ndarray:
-    """False where leaving an image's group out removes its class: that miss says nothing about the blend."""
-    if examples.targets.ndim == 2:
-        return np.ones(len(examples), bool)
-    pairs = np.unique(examples.groups * examples.classes + examples.targets)
-    return np.bincount(pairs % examples.classes, minlength=examples.classes)[examples.targets] > 1
