@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from regraft.analysis.metrics import measure
 from regraft.data.preprocess import Preprocess
 from regraft.errors import TrainingError
-from regraft.model.freezing import freeze, start_training
+from regraft.model.freezing import averaging_over, freeze, start_training
 from regraft.model.manifest import Activation
 from regraft.model.scorer import Normalise, to_probabilities
 from regraft.model.weights import plain_tensors
@@ -69,7 +69,8 @@ def tune(job: Job, network: nn.Module, lesson: Lesson) -> Tuning:
     while not standing.finished:
         epoch, start = len(standing.history) + 1, time.perf_counter()
         torch.manual_seed(hash((recipe.seed or 0, epoch, job.cluster.rank)))
-        row: Row = {"epoch": epoch, **_train_epoch(job, learner, feed, clock, standing.peak_rate, epoch)}
+        with averaging_over(network, len(feed)):
+            row: Row = {"epoch": epoch, **_train_epoch(job, learner, feed, clock, standing.peak_rate, epoch)}
         learner.share_statistics()
         standing.finished = clock.done >= 1
         row |= {"val_loss": None, "val_accuracy": None, "val_auc": None}
@@ -181,7 +182,9 @@ def _validate(job: Job, network: nn.Module, objective: Objective, lesson: Lesson
 
 
 def _note_if_best(standing: Standing, row: Row, recipe: Recipe) -> bool:
-    score = (row["val_accuracy"] if recipe.keep == "accuracy" else 0.0, -row["val_loss"])
+    # Plain accuracy would favour the epoch that ignores the very classes that were weighted up; the loss is weighted.
+    by_accuracy = recipe.keep == "accuracy" and not (recipe.balance or recipe.class_weights)
+    score = (row["val_accuracy"] if by_accuracy else 0.0, -row["val_loss"])
     if standing.best_score is not None and score <= standing.best_score:
         standing.misses += 1
         return False

@@ -11,7 +11,6 @@ from torch import nn
 from regraft.data.preprocess import Preprocess
 from regraft.data.table import Sample
 from regraft.model.backbone import Backbone
-from regraft.model.freezing import averaging_over
 from regraft.model.hardware import Hardware
 from regraft.model.scorer import Scorer, to_probabilities
 from regraft.model.taps import trying_size
@@ -67,8 +66,7 @@ def fit_plain(job: Job, images: Images, backbone: Backbone, recipe: Recipe) -> F
             if math.isfinite(job.deadline)
             else math.inf,
         )
-        with averaging_over(network, len(lesson.train_rows) / (recipe.batch_size or 1)):
-            tuning = tune(job, network, lesson)
+        tuning = tune(job, network, lesson)
         held_out = _calibrate(
             job, images, scorer, preprocess, chose=recipe.keep != "last" and recipe.epochs > 1
         )
