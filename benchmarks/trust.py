@@ -1,0 +1,99 @@
+"""Does the audit find flipped labels, and does `unfamiliar` tell a model's own task from others?
+
+    python benchmarks/trust.py labels TASK... [--seeds 3]     beside cleanlab, which must be installed
+    python benchmarks/trust.py unfamiliar MODEL TASK [MODEL TASK ...] [--images 200]
+
+A task is a folder with train/<class>/ and test/<class>/.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+import regraft
+from regraft.data.preprocess import Preprocess, View
+from regraft.model.backbone import find_backbone
+from regraft.model.hardware import find_hardware
+from regraft.model.scorer import Normalise
+from regraft.training.bank import batched
+from regraft.training.defaults import DEFAULT_BACKBONE
+
+FLIPPED_SHARE = 0.05
+
+
+def probe_features(files: list[Path]) -> np.ndarray:
+    """What a linear probe sees: the class token of the centre crop at 224 px."""
+    backbone, view = find_backbone(DEFAULT_BACKBONE), View(size=224, resize=256, mode="crop")
+    network = backbone.create(view.size).eval()
+    normalise = Normalise(Preprocess(view=view, mean=backbone.mean, std=backbone.std))
+
+    def embed(batch: list[Path]) -> torch.Tensor:
+        pixels = np.stack([view.pixels(regraft.read_image(file)) for file in batch])
+        return network(normalise(torch.from_numpy(pixels))).float()
+
+    return torch.cat(list(find_hardware("cpu", None).infer(embed, batched(files, 4)))).numpy()
+
+
+def cleanlab_ranking(features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    from cleanlab.rank import get_label_quality_scores
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import cross_val_predict
+
+    probabilities = cross_val_predict(
+        LogisticRegression(max_iter=1000), features, targets, method="predict_proba"
+    )
+    return np.argsort(get_label_quality_scores(targets, probabilities))
+
+
+def flipped_labels(tasks: list[Path], seeds: int) -> None:
+    shares = []
+    for task in tasks:
+        files = sorted((task / "train").resolve().glob("*/*"))
+        classes, truth = np.unique([file.parent.name for file in files], return_inverse=True)
+        features, found = probe_features(files), []
+        for seed in range(seeds):
+            random, targets = np.random.default_rng(seed), truth.copy()
+            flipped = random.choice(len(files), round(FLIPPED_SHARE * len(files)), replace=False)
+            targets[flipped] = (truth[flipped] + random.integers(1, len(classes), len(flipped))) % len(
+                classes
+            )
+            table = pd.DataFrame({"file": map(str, files), "label": classes[targets]})
+            suspects = regraft.audit(table, progress=regraft.Progress()).record()["suspect_labels"]
+            ours = [files.index(Path(suspect["path"])) for suspect in suspects]
+            rankings = ours, cleanlab_ranking(features, targets)
+            found.append([np.isin(flipped, ranking[: len(flipped)]).mean() for ranking in rankings])
+        shares.append(np.mean(found, 0))
+        print(f"{task.name}: regraft {shares[-1][0]:.1%}, cleanlab {shares[-1][1]:.1%}", flush=True)
+    print("mean: regraft {:.1%}, cleanlab {:.1%}".format(*np.mean(shares, 0)))
+
+
+def unfamiliar(models: list[Path], tasks: list[Path], images: int) -> None:
+    print("% flagged; a row for each model:", *(task.name for task in tasks))
+    tests = [sorted((task / "test").glob("*/*")) for task in tasks]
+    samples = [np.random.default_rng(0).permutation(files)[:images].tolist() for files in tests]
+    for path in models:
+        model = regraft.load(path)
+        shares = (np.mean([answer.unfamiliar for answer in model.predict(files)]) for files in samples)
+        print(path.name, *(f"{100 * share:.1f}" for share in shares), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("what", choices=["labels", "unfamiliar"])
+    parser.add_argument("paths", nargs="+", type=Path)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--images", type=int, default=200, help="of each task")
+    options = parser.parse_args()
+    if options.what == "labels":
+        flipped_labels(options.paths, options.seeds)
+    else:
+        unfamiliar(options.paths[::2], options.paths[1::2], options.images)
+
+
+if __name__ == "__main__":
+    main()
