@@ -7,6 +7,7 @@ import numpy as np
 from regraft.analysis.likeness import are_copies, sketch
 from regraft.analysis.results import Copies
 from regraft.analysis.signatures import SIGNATURE_BYTES, signature
+from regraft.data.splits import join_links
 
 __all__ = ["SIGNATURE_BYTES", "describe_copies", "find_copies", "signature"]
 
@@ -34,7 +35,7 @@ def find_copies(digests: Sequence[bytes], signatures: np.ndarray, sizes: np.ndar
         parts = _neighbourhoods(sketches, random.permutation(searched), random)
         pairs = np.concatenate([part[_nearest_strangers(sketches[part], groups[part])] for part in parts])
         links = pairs[are_copies(signatures, sizes, firsts[pairs])]
-        groups = _join(groups, links)
+        groups = join_links(groups, links)
         if done >= full_rounds:
             if not len(links):
                 break
@@ -103,14 +104,3 @@ def _nearest_strangers(sketches: np.ndarray, groups: np.ndarray) -> np.ndarray:
         keys.append((np.minimum(rows, nearest) * len(rows) + np.maximum(rows, nearest))[exists])
         distances[rows, nearest] = np.inf
     return np.stack(np.divmod(np.unique(np.concatenate(keys)), len(rows)), axis=1)
-
-
-def _join(groups: np.ndarray, links: np.ndarray) -> np.ndarray:
-    """Merge the groups of linked rows (P, 2). A group's id is its lowest row."""
-    groups = groups.copy()
-    while (groups[links[:, 0]] != groups[links[:, 1]]).any():
-        ends = groups[links]
-        np.minimum.at(groups, ends.max(axis=1), ends.min(axis=1))
-        while (groups[groups] != groups).any():
-            groups = groups[groups]
-    return groups

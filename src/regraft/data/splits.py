@@ -21,22 +21,26 @@ def merge_groups(count: int, *partitions: Sequence[Hashable | None] | np.ndarray
 
     A partition holds a key for each image; None joins nothing.
     """
-    parent = list(range(count))
-
-    def root(row: int) -> int:
-        while parent[row] != row:
-            parent[row] = parent[parent[row]]
-            row = parent[row]
-        return row
-
+    links = []
     for partition in partitions:
         first: dict[Hashable, int] = {}
         keys = partition.tolist() if isinstance(partition, np.ndarray) else partition
         for row, key in zip(range(count), keys, strict=True):
             if key is not None and (other := first.setdefault(key, row)) != row:
-                earlier, later = sorted((root(other), root(row)))
-                parent[later] = earlier
-    return np.unique(np.fromiter(map(root, range(count)), np.int64, count), return_inverse=True)[1]
+                links.append((other, row))
+    groups = join_links(np.arange(count), np.array(links, np.int64).reshape(-1, 2))
+    return np.unique(groups, return_inverse=True)[1]
+
+
+def join_links(groups: np.ndarray, links: np.ndarray) -> np.ndarray:
+    """Merge the groups of linked rows (P, 2). A group's id is its lowest row."""
+    groups = groups.copy()
+    while (groups[links[:, 0]] != groups[links[:, 1]]).any():
+        ends = groups[links]
+        np.minimum.at(groups, ends.max(axis=1), ends.min(axis=1))
+        while (groups[groups] != groups).any():
+            groups = groups[groups]
+    return groups
 
 
 def stratified_parts(
