@@ -14,12 +14,12 @@ import numpy as np
 from regraft.api.inputs import read_ahead
 from regraft.data import sheets
 from regraft.data.decode import load_source
-from regraft.data.layouts.words import split_of
 from regraft.data.options import DataOptions
 from regraft.data.scan import describe, scan
 from regraft.data.splits import merge_groups
 from regraft.data.table import ImageTable, Sample
 from regraft.data.unreadable import list_skipped, without_unreadable
+from regraft.data.words import split_of
 from regraft.errors import DataError, ImageError, SettingsError
 from regraft.model.manifest import Manifest
 from regraft.progress import Progress

@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from regraft.data.layouts.words import is_image, suffix_of
 from regraft.data.records import Grid, cell_text, value_grids
 from regraft.data.suffixes import IMAGE_SUFFIXES
 from regraft.data.text import encoding_of
+from regraft.data.words import is_image, suffix_of
 from regraft.errors import DataError
 
 MAX_TABLE_BYTES = 1 << 30

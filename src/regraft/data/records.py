@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from regraft.data.layouts.words import is_image, is_plain_split
+from regraft.data.words import is_image, is_plain_split
 
 Grid = list[list[str]]
 

@@ -18,12 +18,12 @@ from regraft.data.layouts.reading import Reading
 from regraft.data.layouts.table_files import tables_in
 from regraft.data.layouts.tables import read_tables
 from regraft.data.layouts.walk import image_files
-from regraft.data.layouts.words import counted, listed, natural_order, suffix_of
 from regraft.data.libraries import from_library
 from regraft.data.options import DataOptions
 from regraft.data.records import Grid, frame_grid
 from regraft.data.table import ImageTable
 from regraft.data.unreadable import list_skipped
+from regraft.data.words import counted, listed, natural_order, suffix_of
 from regraft.errors import DataError, SettingsError
 
 __all__ = ["class_counts", "describe", "image_files", "scan"]

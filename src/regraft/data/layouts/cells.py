@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from regraft.data.layouts.sheet import Sheet
-from regraft.data.layouts.words import is_unlabelled, nfc, vocabulary
+from regraft.data.words import is_unlabelled, nfc, vocabulary
 from regraft.errors import DataError
 
 Labels = tuple[str, ...] | None  # None: nobody has labelled the image

@@ -7,7 +7,7 @@ from dataclasses import replace
 from regraft.data.grid import parse_grids, table_bytes
 from regraft.data.layouts.listing import Listing
 from regraft.data.layouts.reading import Reading
-from regraft.data.layouts.words import listed, loosely, natural_order, nfc, split_of
+from regraft.data.words import listed, loosely, natural_order, nfc, split_of
 from regraft.errors import DataError
 
 NAMES_FILE = "cat_to_name.json"

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from regraft.data.layouts.cells import flag_of, is_flag, is_flags
 from regraft.data.layouts.finder import as_path
 from regraft.data.layouts.sheet import Sheet
-from regraft.data.layouts.words import is_image, is_plain_split, listed, nfc, split_of, vocabulary
 from regraft.data.table import Split
+from regraft.data.words import is_image, is_plain_split, listed, nfc, split_of, vocabulary
 from regraft.errors import DataError
 
 NO_COLUMN = "none"

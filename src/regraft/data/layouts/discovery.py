@@ -13,8 +13,8 @@ from regraft.data.layouts.reading import Reading
 from regraft.data.layouts.sheet import Sheet
 from regraft.data.layouts.table_files import Problems, find_tables
 from regraft.data.layouts.tables import Table, read_tables
-from regraft.data.layouts.words import folder_of, listed, splits_of_paths
 from regraft.data.options import DataOptions
+from regraft.data.words import folder_of, listed, splits_of_paths
 from regraft.errors import DataError
 
 

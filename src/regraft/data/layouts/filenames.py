@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from regraft.data.layouts.listing import Listing
 from regraft.data.layouts.reading import Reading
-from regraft.data.layouts.words import (
+from regraft.data.table import ImageTable
+from regraft.data.words import (
     counted,
     is_container,
     is_plain_split,
@@ -19,7 +20,6 @@ from regraft.data.layouts.words import (
     without_split,
     words,
 )
-from regraft.data.table import ImageTable
 from regraft.errors import DataError, SettingsError
 
 MIN_NAMED_SHARE = 0.9

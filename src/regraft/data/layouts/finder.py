@@ -9,8 +9,8 @@ from functools import cached_property
 from urllib.parse import unquote
 
 from regraft.data.layouts.listing import Listing
-from regraft.data.layouts.words import folder_of, is_image, is_plain_split, listed, nfc, splits_of_paths
 from regraft.data.table import Sample, Split
+from regraft.data.words import folder_of, is_image, is_plain_split, listed, nfc, splits_of_paths
 from regraft.errors import DataError
 
 _WEB_ADDRESS = re.compile(r"\w+://|/data/(upload|local-files)/")

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 from regraft.data.layouts.listing import Listing
 from regraft.data.layouts.reading import Reading
 from regraft.data.layouts.tree import Node, folder_name, merged, tree_of
-from regraft.data.layouts.words import (
+from regraft.data.table import SPLITS, Split
+from regraft.data.words import (
     NEVER_A_CLASS,
     counted,
     is_aside,
@@ -20,7 +21,6 @@ from regraft.data.layouts.words import (
     without_split,
     words,
 )
-from regraft.data.table import SPLITS, Split
 from regraft.errors import DataError
 
 Folders = Mapping[str, Node]

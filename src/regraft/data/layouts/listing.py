@@ -8,7 +8,9 @@ from functools import partial
 from regraft.data.grid import TABLE_SUFFIXES, table_bytes
 from regraft.data.layouts.archives import ARCHIVE_SUFFIX, Archive, open_archive
 from regraft.data.layouts.walk import is_program_folder, walk, without_litter
-from regraft.data.layouts.words import (
+from regraft.data.suffixes import IMAGE_SUFFIXES
+from regraft.data.table import Sample, Split
+from regraft.data.words import (
     NEVER_A_CLASS,
     counted,
     is_annotation,
@@ -18,8 +20,6 @@ from regraft.data.layouts.words import (
     suffix_of,
     words,
 )
-from regraft.data.suffixes import IMAGE_SUFFIXES
-from regraft.data.table import Sample, Split
 from regraft.errors import DataError
 
 

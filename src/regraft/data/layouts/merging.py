@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from regraft.data.layouts.reading import Reading
 from regraft.data.layouts.tables import Row, Rows
-from regraft.data.layouts.words import folder_of, listed, splits_of_paths
 from regraft.data.table import Sample, Skipped, Split
+from regraft.data.words import folder_of, listed, splits_of_paths
 from regraft.errors import DataError
 
 # Above this share of images, rows that repeat an image with another label are a format and not a slip.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from regraft.data.layouts.finder import ImageFinder, as_path
-from regraft.data.layouts.words import is_image, listed, nfc, vocabulary, words
 from regraft.data.records import Grid
+from regraft.data.words import is_image, listed, nfc, vocabulary, words
 from regraft.errors import DataError
 
 HEADER_ROWS = 30  # titles, comments and the header lie within these

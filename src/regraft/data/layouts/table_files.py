@@ -11,9 +11,9 @@ from regraft.data.layouts.finder import ImageFinder, as_path
 from regraft.data.layouts.listing import Listing
 from regraft.data.layouts.sheet import Sheet, find_sheet
 from regraft.data.layouts.tables import Table
-from regraft.data.layouts.words import folder_of, is_image, suffix_of, words
 from regraft.data.options import DataOptions
 from regraft.data.records import Grid
+from regraft.data.words import folder_of, is_image, suffix_of, words
 from regraft.errors import DataError
 
 PREVIEW_BYTES = 1 << 20

@@ -7,9 +7,9 @@ from regraft.data.layouts import columns
 from regraft.data.layouts.cells import Labels, cell_reader, is_flags, labels_from_flags
 from regraft.data.layouts.finder import ImageFinder
 from regraft.data.layouts.sheet import Sheet
-from regraft.data.layouts.words import listed, nfc, split_of, splits_of_paths, words
 from regraft.data.options import DataOptions
 from regraft.data.table import Sample, Skipped, Split
+from regraft.data.words import listed, nfc, split_of, splits_of_paths, words
 from regraft.errors import DataError
 
 

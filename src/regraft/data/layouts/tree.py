@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from regraft.data.layouts.archives import ARCHIVE_SUFFIX
-from regraft.data.layouts.words import nfc
+from regraft.data.words import nfc
 
 
 @dataclass

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-from regraft.data.layouts.words import is_image
+from regraft.data.words import is_image
 
 MAX_DEPTH = 64
 # Links that fork and join again would otherwise multiply the paths to one folder without end.

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
-from regraft.data.layouts.words import natural_order, split_of
 from regraft.data.table import ImageTable, Sample, Source, Split
+from regraft.data.words import natural_order, split_of
 from regraft.errors import DataError
 
 Labels = tuple[str, ...] | None  # None where the dataset withholds them
