@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from regraft.cli.shared import AsJson, flags_from, print_json
+from regraft.cli.results import print_result
+from regraft.cli.shared import AsJson, flags_from
 from regraft.data.options import DataOptions
 from regraft.terminal import TerminalProgress
 
@@ -38,7 +39,4 @@ def export(
         progress=TerminalProgress(),
         **data_options,
     )
-    if as_json:
-        print_json(result.record())
-    else:
-        print(result)
+    print_result(result, as_json)

@@ -38,10 +38,9 @@ def check_table(path: Path, overwrite: bool) -> None:
 
 
 def check_plot(path: Path, overwrite: bool) -> None:
-    from regraft.report.plots.figure import FORMATS
+    from regraft.report.plots.figure import check_format
 
-    if path.suffix.lower() not in FORMATS:
-        raise SettingsError(f"{path}: a plot cannot be saved in this format. End it in .png, .svg or .pdf.")
+    check_format(path)
     check_free(path, overwrite)
 
 

@@ -3,18 +3,16 @@
 import base64
 import io
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 from PIL import Image
 
 from regraft.errors import ImageError
 from regraft.report.content import Pictures
+from regraft.threads import map_in_threads
 
 # A busy picture takes the next size down, so that a few hundred of any kind make a few megabytes.
 THUMBNAIL_SIZES = (176, 128, 96)
 MOST_BYTES = 10_000
-# Each thread may hold a whole decoded photo.
-THREADS = 4
 
 
 def shrunk(picture: Image.Image, size: int) -> Image.Image:
@@ -47,5 +45,4 @@ def thumbnails(pictures: Pictures, rows: Iterable[int]) -> dict[int, str | None]
             return None
 
     distinct = sorted(set(rows))
-    with ThreadPoolExecutor(THREADS) as pool:
-        return dict(zip(distinct, pool.map(thumbnail, distinct), strict=True))
+    return dict(zip(distinct, map_in_threads(thumbnail, distinct), strict=True))

@@ -70,13 +70,14 @@ def finished(figure: Figure) -> Figure:
     return figure
 
 
+def check_format(path: Path) -> None:
+    if path.suffix.lower() not in FORMATS:
+        raise SettingsError(f"{path}: a plot cannot be saved in this format. End it in .png, .svg or .pdf.")
+
+
 def save(figure: Figure, path: str | Path) -> None:
     """Write the figure, whole or not at all, in the format that the suffix names."""
-    path = Path(path)
-    if path.suffix.lower() not in FORMATS:
-        raise SettingsError(
-            f"{path}: a plot cannot be saved in this format. End the name in .png, .svg or .pdf."
-        )
+    check_format(path := Path(path))
     # Text left as text in an SVG file is drawn by the viewer, with fonts that this machine may lack.
     with atomic_file(path) as scratch, matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(scratch, dpi=130)
