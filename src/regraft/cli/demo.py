@@ -29,5 +29,7 @@ def demo(
             }
         )
         return
-    for prediction in predictions:
-        print(printable(f"{prediction.path}  {prediction.label}  {prediction.probability:.1%}"))
+    for photo, prediction in zip(photos, predictions, strict=True):
+        digit = photo.parent.name
+        remark = "" if prediction.label == digit else f"  wrong: the digit is {digit}"
+        print(printable(f"{prediction.path}  {prediction.label}  {prediction.probability:.1%}{remark}"))
