@@ -1,11 +1,13 @@
 import itertools
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from colour_model import COLOURS, colour_model, paint
 from PIL import Image
+from runs import contents
 
 from regraft.analysis.thresholds import operating_points
 from regraft.api.load import load
@@ -132,6 +134,19 @@ def test_a_saved_model_answers_alike_and_is_not_replaced_unasked(tmp_path):
         model.save(tmp_path / "model")
     colour_model("abc").save(tmp_path / "model", overwrite=True)
     assert load(tmp_path / "model" / "model.json").classes == ["a", "b", "c"]
+
+
+def test_a_run_folder_describes_only_the_model_beside_it(shapes_model, tmp_path):
+    out = shutil.copytree(shapes_model, tmp_path / "model")
+    run = shutil.copytree(shapes_model.with_name("model-run"), tmp_path / "model-run")
+    (run / "tensorboard").mkdir()
+    for name in ("notes.txt", "tensorboard/events.out.tfevents.1"):
+        (run / name).touch()
+    before = contents(run)
+    load(shapes_model).save(out, overwrite=True)
+    assert contents(run) == before
+    colour_model().save(out, overwrite=True)
+    assert {path.name for path in run.glob("[!.]*")} == {"notes.txt", "run.json"}
 
 
 def test_names_stay_text_in_a_notebook():

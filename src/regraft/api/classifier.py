@@ -11,7 +11,7 @@ from regraft.api.explanation import Explanation
 from regraft.api.inputs import each_image, is_one_image, path_of, read_ahead
 from regraft.api.prediction import Choice, Failure, Prediction
 from regraft.api.rule import Rule, make_rule
-from regraft.data.decode import decode
+from regraft.data.decode import MAX_PIXELS, decode
 from regraft.errors import ImageError, ModelError, SettingsError
 from regraft.model.manifest import Manifest
 from regraft.model.scores import Scores
@@ -108,10 +108,12 @@ class Classifier:
             answers = iter(self.answer(pixels, paths=paths, top_k=top_k, rule=rule, heatmaps=heatmaps))
             yield from (item if isinstance(item, Failure) else next(answers) for item in batch)
 
-    def picture(self, source: object, name: str | None = None) -> Image.Image:
+    def picture(
+        self, source: object, name: str | None = None, *, max_pixels: int = MAX_PIXELS
+    ) -> Image.Image:
         """An image decoded as in training; a large JPEG comes smaller. Raises `ImageError`."""
-        preprocess = self.manifest.preprocess
-        return decode(source, draft=preprocess.view.draft, intensity=preprocess.intensity, name=name).picture
+        draft, intensity = self.manifest.preprocess.view.draft, self.manifest.preprocess.intensity
+        return decode(source, draft=draft, intensity=intensity, name=name, max_pixels=max_pixels).picture
 
     def prepare(self, source: object, name: str | None = None) -> np.ndarray:
         """The first half of `predict`: an image -> uint8 (S, S, 3). Thread-safe. Raises `ImageError`."""
@@ -154,8 +156,8 @@ class Classifier:
         """Features for search or clustering: (D,) for one image, (N, D) for several. A bad image raises."""
         parts = []
         for batch in read_ahead(self.prepare, each_image(images)):
-            if (embeddings := self.engine.run(batch, embeddings=True).embeddings) is None:
-                raise ModelError("An ONNX file gives no embeddings. Use the model folder that it came from.")
+            embeddings = self.engine.run(batch, embeddings=True).embeddings
+            assert embeddings is not None
             parts.append(embeddings)
         if not parts:
             return np.empty((0, 0), np.float32)
@@ -202,7 +204,7 @@ class Classifier:
 
         outputs, scorer = Outputs.at(out), self.scorer
         with outputs.claim(overwrite=overwrite):
-            self.manifest = outputs.write_model(self.manifest, scorer)
+            self.manifest = outputs.replace_model(self.manifest, scorer)
             if self._run_writer:
                 self._run_writer(outputs.run)
         return outputs.model

@@ -20,6 +20,7 @@ from regraft.version import __version__
 if TYPE_CHECKING:
     from regraft.model.scorer import Scorer
 
+REPORT, SPLIT, PREDICTIONS, HISTORY = "report.html", "split.csv", "predictions.csv", "history.csv"
 _RUN_MARKER = "run.json"
 _LOCK = ".lock"
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -46,6 +47,10 @@ class Outputs:
     @property
     def checkpoints(self) -> Path:
         return self.run / "checkpoints"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.run / "tensorboard"
 
     @contextmanager
     def claim(self, *, overwrite: bool, resume: bool = False) -> Iterator[None]:
@@ -116,6 +121,20 @@ class Outputs:
                 f"{self.model}: cannot write the model ({cause.strerror}), so the folder is as it was. "
                 "Check its permissions and the free space, then try again: --resume keeps the finished epochs."
             ) from cause
+        return manifest
+
+    def replace_model(self, manifest: Manifest, scorer: "Scorer") -> Manifest:
+        """Write a model that was trained elsewhere, and drop what the run folder says of any other."""
+        described = self._record().get("finished") or self._checksum()
+        manifest = self.write_model(manifest, scorer)
+        if manifest.weights_sha256 != described:
+            files = [self.run / name for name in (REPORT, SPLIT, PREDICTIONS, HISTORY)]
+            for path in (*files, *self.tensorboard.glob("events.out.tfevents.*")):
+                path.unlink(missing_ok=True)
+            with suppress(OSError):  # absent, or the user has put something there
+                self.tensorboard.rmdir()
+            self._drop_checkpoint()
+            self._mark({})
         return manifest
 
     @contextmanager

@@ -13,7 +13,6 @@ from PIL import Image
 
 from regraft.api.classifier import Classifier
 from regraft.api.prediction import Prediction
-from regraft.data.decode import decode
 from regraft.deploy.batcher import Batcher
 from regraft.deploy.limits import Limits
 from regraft.deploy.metrics import Metrics
@@ -52,11 +51,8 @@ class Service:
         return record
 
     def _read(self, content: bytes, explain: bool) -> tuple[np.ndarray, dict[str, Any]]:
-        preprocess = self._model.manifest.preprocess
-        view = preprocess.view
-        picture = decode(
-            content, draft=view.draft, intensity=preprocess.intensity, max_pixels=self._max_pixels
-        ).picture
+        view = self._model.manifest.preprocess.view
+        picture = self._model.picture(content, max_pixels=self._max_pixels)
         if not explain:
             return view.pixels(picture), {}
         window = np.divide(view.window(*picture.size), picture.size * 2).tolist()
