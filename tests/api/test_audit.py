@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -38,6 +39,22 @@ def test_the_command_lists_copies_leaks_wrong_labels_and_bad_files(shapes, tmp_p
     assert record["suspect_labels"][0].items() >= wrong.items()
     assert [lost["path"] for lost in record["skipped"]] == [str(data / "train/disc/empty.png")]
     assert "empty.png" in outcome.err and "wrong.png" in page.read_text(encoding="utf-8")
+
+
+def test_a_picture_with_identical_and_resized_copies_is_counted_once(tmp_path):
+    write_shapes(tmp_path / "train", 4)
+    (test := tmp_path / "test/square").mkdir(parents=True)
+    shutil.copy(original := tmp_path / "train/disc/0-000.png", test / "same.png")
+    Image.open(original).resize((96, 96)).save(test / "larger.jpg", quality=90)
+    result = audit(tmp_path, tmp_path / "audit.html")
+    for words in ("2 images repeat", "100.0% of the test images (2 of 2)", "1 picture whose", "1 picture is"):
+        assert words in str(result)
+    page = (tmp_path / "audit.html").read_text(encoding="utf-8")
+    assert "".join(re.findall("data-images='(.*?)'", page)).count("same.png") == 1
+    assert "<span>Leaks</span><b>1</b>" in page and "1 set of identical files" in page
+    sizes = {name: list(map(len, found)) for name, found in result.record().items()}
+    assert (sizes["duplicates"], sizes["identical"]) == ([3], [2])
+    assert sizes["leaks"] == sizes["conflicts"] == [2, 3]
 
 
 def test_clean_data_raises_no_alarm(tmp_path):

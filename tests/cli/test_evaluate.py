@@ -54,8 +54,19 @@ def test_copies_of_training_images_are_counted_and_also_left_out(tmp_path):
     result = colour_model().evaluate(tmp_path)
     assert (result.count, result.correct, result.leaked) == (7, 6, 3)
     assert (result.without_leaks.count, result.without_leaks.accuracy) == (4, 0.75)
-    assert "Without 3 copies of training images" in str(result)
-    assert "Without 3 copies of training images" in result._repr_html_()
+    for shown in (str(result), result._repr_html_()):
+        assert "Without 3 images with a copy among the training images" in shown
+    assert "Balanced accuracy 83.3%, macro F1 0.778" in str(result)
+    assert str(result).splitlines()[1].split()[:4] == ["red", "2", "100.0%", "50.0%"]
+
+
+def test_a_result_holds_what_the_plots_need(tmp_path):
+    paths = [paint(tmp_path / "green/a.png", "green"), paint(tmp_path / "red/wrong.png", "blue")]
+    result = colour_model().evaluate(tmp_path)
+    assert result.paths == tuple(map(str, paths)) and not result.is_leak.any()
+    assert (result.probabilities.argmax(axis=1).tolist(), result.targets.tolist()) == ([1, 2], [1, 0])
+    assert not result.record().keys() & {"paths", "probabilities", "targets", "is_leak"}
+    assert result == colour_model().evaluate(tmp_path)
 
 
 def test_identical_files_do_not_narrow_the_interval(tmp_path):

@@ -18,7 +18,7 @@ def test_the_card_gives_figures_limits_and_the_licence_and_keeps_names_as_text()
     card = ModelCard(model_card(replace(manifest, backbone="resnet18.tv_in1k")))
     assert (card.data.license, card.data.base_model) == ("apache-2.0", "timm/resnet18.tv_in1k")
     page = MarkdownIt().enable("table").render(card.text)
-    for cell in ("&lt;script&gt;", "a|b", "[x](y) # z", "75.0%", "test, with copies of training images"):
+    for cell in ("&lt;script&gt;", "a|b", "[x](y) # z", "75.0%", "test, with leaks"):
         assert f"<td>{cell}</td>" in page
     assert "It misses most images of [x](y) # z." in page
     assert "validation images helped to choose" in page

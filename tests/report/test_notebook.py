@@ -1,3 +1,5 @@
+import re
+
 from regraft.report.notebook import metrics_html, summary_html
 
 
@@ -15,4 +17,6 @@ def test_metrics_show_the_weakest_classes(make_run):
 
 
 def test_multilabel_metrics(multilabel_run):
-    assert "Mean average precision" in metrics_html(multilabel_run.scored[0].metrics, "Test")
+    html = metrics_html(multilabel_run.scored[0].metrics, "Test")
+    assert "Mean average precision" in html
+    assert all(re.search(rf"{name}</th><td[^>]*>0\.9\d\d<", html) for name in ("precision", "Macro F1"))

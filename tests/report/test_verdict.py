@@ -88,6 +88,7 @@ def test_model_without_scores_or_training(make_run):
 def test_multilabel_baseline_is_the_commonest_set_of_labels(multilabel_run):
     text = str(verdict(multilabel_run))
     assert "every label right on 38 of 40" in text
+    assert "mean average precision is 0.9" in text
     assert "set of labels, “rust”, would score 40.0%" in text
 
 

@@ -5,6 +5,7 @@ or booleans (N, C) for multi-label data.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -58,6 +59,14 @@ class Copies:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SharedGroup:
+    """A patient, a video or another group of the user's whose images are in several splits."""
+
+    name: str
+    rows: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Suspect:
     row: int
     suggested: tuple[str, ...]  # the labels that the image seems to deserve
@@ -79,10 +88,22 @@ class Shortcut:
 class Findings:
     """An audit. Rows index the audited table's samples."""
 
-    copies: tuple[Copies, ...] = ()
+    copies: tuple[Copies, ...] = ()  # a set of identical files may also lie within a group of near copies
+    shared_groups: tuple[SharedGroup, ...] = ()
     suspects: tuple[Suspect, ...] = ()  # most suspect first
     outliers: tuple[int, ...] = ()  # most unusual first
     shortcuts: tuple[Shortcut, ...] = ()
+
+    @cached_property
+    def repeated(self) -> tuple[Copies, ...]:
+        """One group for each repeated picture, so that no image is counted twice."""
+        near = {row for group in self.copies if not group.identical for row in group.rows}
+        return tuple(group for group in self.copies if not (group.identical and group.rows[0] in near))
+
+
+def counted_among(leaked: np.ndarray) -> np.ndarray | slice:
+    """Selects the images that are not leaks, unless all are. A slice selects all, and copies nothing."""
+    return ~leaked if leaked.any() and not leaked.all() else slice(None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,13 +113,14 @@ class Scored:
     split: str  # "test", "val", "held_out" or "cross_validation"
     rows: np.ndarray  # (N,) into the table
     probabilities: np.ndarray  # (N, C)
-    leaked: np.ndarray  # (N,) True where the image has a copy among those that the model learnt from
+    leaked: np.ndarray  # (N,) True where the model learnt from a copy of the image, or from its group
+    leaked_by_group: int = 0  # how many of those have no such copy
     metrics: Metrics  # the headline: without the leaked images, unless all of them are leaked
     with_leaks: Metrics | None = None
-    on_original_labels: Metrics | None = None  # where corrections changed labels of this split
+    on_original_labels: Metrics | None = None  # where corrections relabelled or removed such images
     chose_the_model: bool = False  # these images steered a choice, so the figure is a little optimistic
 
     @property
     def counted(self) -> np.ndarray | slice:
-        """Selects the images behind `metrics`; a slice where that is all of them, which copies nothing."""
-        return ~self.leaked if self.leaked.any() and not self.leaked.all() else slice(None)
+        """Selects the images behind `metrics`."""
+        return counted_among(self.leaked)

@@ -1,6 +1,5 @@
 """`regraft.audit`: what is wrong with the data, without training a model to keep."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from regraft.analysis.results import Copies
+from regraft.analysis.results import Copies, SharedGroup
 from regraft.analysis.thresholds import label_thresholds
 from regraft.data.cache import Cache
 from regraft.data.options import DataOptions
@@ -35,19 +34,20 @@ class Audit:
         """The findings as plain values, with paths for images."""
         table, findings = self.content.table, self.content.findings
 
-        def copies(wanted: Callable[[Copies], bool]) -> list[list[str]]:
-            return [
-                [table.samples[row].path for row in found.rows] for found in findings.copies if wanted(found)
-            ]
+        def paths(found: Copies | SharedGroup) -> list[str]:
+            return [table.samples[row].path for row in found.rows]
 
         def shown(labels: tuple[str, ...]) -> object:
             return list(labels) if table.multilabel else labels[0]
 
         return {
-            "duplicates": copies(lambda found: True),
-            "identical": copies(lambda found: found.identical),
-            "leaks": copies(lambda found: found.crosses_splits),
-            "conflicts": copies(lambda found: found.conflicting_labels),
+            "duplicates": [paths(found) for found in findings.repeated],
+            "identical": [paths(found) for found in findings.copies if found.identical],
+            "leaks": [paths(found) for found in findings.copies if found.crosses_splits],
+            "conflicts": [paths(found) for found in findings.copies if found.conflicting_labels],
+            "shared_groups": [
+                {"group": found.name, "paths": paths(found)} for found in findings.shared_groups
+            ],
             "suspect_labels": [
                 {
                     "path": table.samples[suspect.row].path,
@@ -73,8 +73,14 @@ class Audit:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
+        repeated = self.content.findings.repeated
+        counts = {name: len(found) for name, found in self.record().items()} | {
+            # These two lists hold identical files a second time within their near copies.
+            "leaks": sum(found.crosses_splits for found in repeated),
+            "conflicts": sum(found.conflicting_labels for found in repeated),
+        }
         return summary_html(
-            "Audit", [(name.replace("_", " "), f"{len(found):,}") for name, found in self.record().items()]
+            "Audit", [(name.replace("_", " "), f"{count:,}") for name, count in counts.items()]
         )
 
 

@@ -33,7 +33,7 @@ class Entry:
     def headline(self) -> tuple[str, Mapping[str, Any]]:
         """The split to trust most and its figures, which are empty for a model that was never measured."""
         if self.evaluation:
-            return self.evaluation.split, vars(self.evaluation.without_leaks or self.evaluation)
+            return self.evaluation.split, vars(self.evaluation.trusted)
         return next(iter(self.manifest.metrics.items()), ("–", {}))
 
 
@@ -86,7 +86,7 @@ class Comparison(Showable):
         yield Grid(["", *(entry.name for entry in self.models)], rows + self._differing_settings())
         if evaluation := self.models[0].evaluation:
             if evaluation.without_leaks:
-                yield f"Left out as copies of training images: {evaluation.leaked:,}."
+                yield f"The figures leave out {evaluation.leaks_in_words()}."
             yield from (lead.sentence() for lead in self.differences)
             yield from caveats(evaluation.split)
         elif len(self.models) > 1:
@@ -183,7 +183,7 @@ def _manifest_of(model: Model) -> Manifest:
 def _difference(a: Marked, b: Marked) -> Difference:
     """On the images that both models could read: a file may vanish between the two."""
     rows_of_b = {name: row for row, name in enumerate(b.names)}
-    rows = [row for row, name in enumerate(a.names) if a.trusted[row] and name in rows_of_b]
+    rows = [row for row in a.trusted.tolist() if a.names[row] in rows_of_b]
     return paired_difference(
         a.right[rows], b.right[[rows_of_b[a.names[row]] for row in rows]], a.groups[rows]
     )

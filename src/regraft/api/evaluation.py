@@ -1,18 +1,19 @@
 """How good a model is on labelled images."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from regraft.analysis.groups import shares_a_group
 from regraft.analysis.metrics import decide_like, is_right, measure
-from regraft.analysis.results import Metrics
+from regraft.analysis.results import Metrics, counted_among
 from regraft.api.trial import EVERYTHING, Trial, answer, on_disk, training_digests
 from regraft.data.table import Skipped
 from regraft.progress import Progress
 from regraft.report.display import Grid, Showable, paragraph
-from regraft.report.wording import SPLIT_NAMES, class_name, counted, decimal, percent
+from regraft.report.wording import SPLIT_NAMES, class_name, counted, decimal, leak_cause, percent
 
 if TYPE_CHECKING:
     from regraft.api.classifier import Classifier
@@ -25,11 +26,22 @@ class Evaluation(Metrics, Showable):
     """The figures over all `count` images that could be read."""
 
     split: str  # "test", "val", "train" or "all"
-    leaked: int  # images that are, byte for byte, also in the data's training split
+    leaked: int  # images that are byte for byte in the data's training split, or share a group with it
+    leaked_by_group: int  # how many of those only share a group
     without_leaks: Metrics | None  # None if there are no leaks, or nothing but leaks
     unfamiliar: int
     skipped: tuple[Skipped, ...]
     display_names: dict[str, str] = field(default_factory=dict)
+    # Each image's outcome, for the plots. These stay out of comparisons and of the record.
+    paths: tuple[str, ...] = field(compare=False)
+    probabilities: np.ndarray = field(compare=False)  # (N, C), read-only
+    targets: np.ndarray = field(compare=False)  # class positions (N,), or booleans (N, C)
+    is_leak: np.ndarray = field(compare=False)  # (N,) booleans
+
+    @property
+    def trusted(self) -> Metrics:
+        """The figures without leaks, unless there is nothing else."""
+        return self.without_leaks or self
 
     def __repr__(self) -> str:
         return f"<Evaluation: {' '.join(self._headline())}>"
@@ -39,12 +51,16 @@ class Evaluation(Metrics, Showable):
 
         parts = [metrics_html(self, f"On {images_of(self.split, self.count)}")]
         if self.without_leaks:
-            parts.insert(0, metrics_html(self.without_leaks, f"Without {self._copies()}"))
+            parts.insert(0, metrics_html(self.without_leaks, f"Without {self.leaks_in_words()}"))
         return "".join([*parts, *map(paragraph, self._warnings())])
 
     def record(self) -> dict[str, Any]:
         """Plain JSON values."""
-        record = asdict(self)
+        # Emptied first, because `asdict` would copy them.
+        outcomes: dict[str, Any] = {item.name: None for item in fields(self) if not item.compare}
+        record = {
+            key: value for key, value in asdict(replace(self, **outcomes)).items() if key not in outcomes
+        }
         names = record.pop("display_names")
         for figures in record["per_class"]:
             if figures["label"] in names:
@@ -52,7 +68,7 @@ class Evaluation(Metrics, Showable):
         return {"split": self.split} | record
 
     def blocks(self) -> Iterator[str | Grid]:
-        multilabel = self.mean_average_precision is not None
+        trusted, multilabel = self.trusted, self.mean_average_precision is not None
         rows = [
             [
                 class_name(figures.label, self.display_names),
@@ -62,20 +78,26 @@ class Evaluation(Metrics, Showable):
                 decimal(figures.f1),
                 decimal(figures.average_precision if multilabel else figures.auc),
             ]
-            for figures in self.per_class
+            for figures in trusted.per_class
         ]
         last = "Average precision" if multilabel else "AUC"
         yield Grid(["Class", "Images", "Precision", "Recall", "F1", last], rows)
         yield from self._headline()
         yield (
-            f"Balanced accuracy {percent(self.balanced_accuracy)}, macro F1 {decimal(self.macro_f1)}, "
-            f"AUC {decimal(self.auc)}, calibration error {percent(self.calibration_error)}."
+            f"Balanced accuracy {percent(trusted.balanced_accuracy)}, macro F1 {decimal(trusted.macro_f1)}, "
+            f"AUC {decimal(trusted.auc)}, calibration error {percent(trusted.calibration_error)}."
         )
+        if self.without_leaks:
+            yield "These figures and the class table leave out those images too."
         yield from self._warnings()
+
+    def leaks_in_words(self) -> str:
+        return f"{counted(self.leaked, 'image')} with {leak_cause(self.leaked, self.leaked_by_group)}"
 
     def _warnings(self) -> Iterator[str]:
         if self.leaked == self.count:
-            yield "Every image is a copy of a training image, so this says nothing about new ones."
+            cause = leak_cause(self.leaked, self.leaked_by_group)
+            yield f"Every image has {cause}, so these figures flatter the model."
         if self.unfamiliar:
             yield f"Unlike the training images: {self.unfamiliar:,} of {self.count:,}."
         yield from caveats(self.split)
@@ -83,10 +105,8 @@ class Evaluation(Metrics, Showable):
     def _headline(self) -> Iterator[str]:
         yield f"On {images_of(self.split, self.count)}: {accuracy_in_words(self)}."
         if self.without_leaks:
-            yield f"Without {self._copies()}, the figure to trust: {accuracy_in_words(self.without_leaks)}."
-
-    def _copies(self) -> str:
-        return counted(self.leaked, "copy of a training image", "copies of training images")
+            figure = accuracy_in_words(self.without_leaks)
+            yield f"Without {self.leaks_in_words()}, the figure to trust: {figure}."
 
 
 def images_of(split: str, count: int) -> str:
@@ -120,7 +140,7 @@ class Marked:
     names: list[str]
     right: np.ndarray  # (N,) booleans
     groups: np.ndarray  # (N,)
-    trusted: np.ndarray  # (N,) booleans: not a leak, unless all are
+    trusted: np.ndarray  # the rows that are not leaks, unless all are
 
 
 def evaluate(model: "Classifier", trial: Trial, progress: Progress) -> Evaluation:
@@ -131,10 +151,12 @@ def mark(model: "Classifier", trial: Trial, trained_on: set[bytes], progress: Pr
     answers = answer(model, trial, progress)
     classes, thresholds = model.manifest.classes, model.manifest.thresholds
     probabilities, targets, groups = answers.probabilities, answers.table.targets(), answers.groups()
-    fresh = np.array([digest not in trained_on for digest in answers.digests])
+    samples = answers.table.samples
+    copied = np.array([digest in trained_on for digest in answers.digests])
+    leaked = copied | shares_a_group(samples, trial.training)
+    rows = np.arange(len(samples))[counted_among(leaked)]
     without_leaks = None
-    if fresh.any() and not fresh.all():
-        rows = np.flatnonzero(fresh)
+    if len(rows) < len(samples):
         blocks = (probabilities[rows[at : at + _ROWS_AT_ONCE]] for at in range(0, len(rows), _ROWS_AT_ONCE))
         without_leaks = measure(
             on_disk(blocks, len(classes)), targets[rows], classes, thresholds, groups[rows]
@@ -142,12 +164,16 @@ def mark(model: "Classifier", trial: Trial, trained_on: set[bytes], progress: Pr
     evaluation = Evaluation(
         **vars(measure(probabilities, targets, classes, thresholds, groups)),
         split=trial.split,
-        leaked=int((~fresh).sum()),
+        leaked=int(leaked.sum()),
+        leaked_by_group=int((leaked & ~copied).sum()),
         without_leaks=without_leaks,
         unfamiliar=answers.unfamiliar,
         skipped=tuple(answers.table.skipped),
         display_names=model.manifest.display_names,
+        paths=tuple(sample.path for sample in samples),
+        probabilities=probabilities,
+        targets=targets,
+        is_leak=leaked,
     )
     right = is_right(decide_like(probabilities, targets, thresholds), targets)
-    names = [sample.name for sample in answers.table.samples]
-    return Marked(evaluation, names, right, groups, trusted=fresh if fresh.any() else ~fresh)
+    return Marked(evaluation, [sample.name for sample in samples], right, groups, trusted=rows)

@@ -13,6 +13,7 @@ from regraft.analysis.metrics import DEFAULT_THRESHOLD, decide
 from regraft.analysis.results import Findings, Scored
 from regraft.analysis.thresholds import label_thresholds, operating_points
 from regraft.api.classifier import Classifier
+from regraft.api.outputs import HISTORY, PREDICTIONS, REPORT, SPLIT
 from regraft.data.sheets import LABEL_SEPARATOR, write_sheet, write_split
 from regraft.model.engine import TorchEngine
 from regraft.model.hardware import Hardware
@@ -43,18 +44,18 @@ class Run:
 
     def write(self, folder: Path) -> None:
         content = replace(self.content, name=folder.name.removesuffix("-run"))
-        write_split(content.audit.table, folder / "split.csv")
+        write_split(content.audit.table, folder / SPLIT)
         header = ("path", "split", "label", "predicted", "probability", "leaked")
         write_sheet(
-            folder / "predictions.csv",
+            folder / PREDICTIONS,
             header,
             (row for scored in content.scored for row in self._predictions(scored)),
         )
         columns = list(dict.fromkeys([*_HISTORY_COLUMNS, *(name for row in content.history for name in row)]))
         write_sheet(
-            folder / "history.csv", columns, ([row.get(name) for name in columns] for row in content.history)
+            folder / HISTORY, columns, ([row.get(name) for name in columns] for row in content.history)
         )
-        write_report(content, folder / "report.html")
+        write_report(content, folder / REPORT)
 
     def _predictions(self, scored: Scored) -> Iterator[tuple[object, ...]]:
         table = self.content.audit.table
@@ -147,7 +148,7 @@ def audit_content(images: Images, findings: Findings) -> AuditContent:
         table=table,
         findings=findings,
         pictures=lambda row: bank.thumbnail(table.samples[row]),
-        corrections=corrections_between(images.uncorrected, table) if images.uncorrected else (),
+        corrections=corrections_between(images.uncorrected.table, table) if images.uncorrected else (),
     )
 
 
@@ -156,6 +157,7 @@ def _record(scored: Scored, images: Images, own: OwnParts) -> dict[str, Any]:
     optional = {
         "own": {name: metric(*counted) for name, metric in own.metrics.items()},
         "leaked": int(scored.leaked.sum()),
+        "leaked_by_group": scored.leaked_by_group,
         "with_leaks": scored.with_leaks and asdict(scored.with_leaks),
         "on_original_labels": scored.on_original_labels and asdict(scored.on_original_labels),
         "chose_the_model": scored.chose_the_model,

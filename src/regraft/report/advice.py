@@ -42,16 +42,21 @@ def audit_advice(content: AuditContent) -> tuple[str, ...]:
     doubts = []
     if likely := sum(suspect.likely for suspect in findings.suspects):
         doubts.append(counted(likely, "label that looks wrong", "labels that look wrong"))
-    if conflicts := sum(group.conflicting_labels for group in findings.copies):
+    if conflicts := sum(group.conflicting_labels for group in findings.repeated):
         doubts.append(f"{counted(conflicts, 'picture')} whose copies have different labels")
     if doubts:
         steps.append(
             f"In the report, review {listed(doubts)}. Save corrections.csv, "
             "and train with --corrections corrections.csv."
         )
-    if leaks := sum(group.crosses_splits for group in findings.copies):
+    if leaks := sum(group.crosses_splits for group in findings.repeated):
         steps.append(
             f"Keep all copies of a picture in one split: {counted(leaks, 'picture is', 'pictures are')} "
+            "in more than one, which flatters any score that counts them."
+        )
+    if shared := [f"“{group.name}”" for group in findings.shared_groups]:
+        steps.append(
+            f"Keep all images of a group in one split: {listed(shared)} {'are' if shared[1:] else 'is'} "
             "in more than one, which flatters any score that counts them."
         )
     if skipped := len(content.table.skipped):

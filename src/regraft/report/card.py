@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from regraft.report.wording import SPLIT_NAMES, class_name, counted, decimal, listed, percent
+from regraft.report.wording import SPLIT_NAMES, class_name, counted, decimal, leak_cause, listed, percent
 
 if TYPE_CHECKING:
     from regraft.model.manifest import Manifest
@@ -96,7 +96,14 @@ def _figures(manifest: "Manifest") -> str:
         name = _text(SPLIT_NAMES.get(split, split))
         add(name, figures)
         if figures.get("with_leaks"):
-            add(f"{name}, with copies of training images", figures["with_leaks"])
+            add(f"{name}, with leaks", figures["with_leaks"])
+        if leaked := figures.get("leaked"):
+            cause = leak_cause(leaked, figures.get("leaked_by_group", 0))
+            notes.append(
+                f"The {name} figures leave out as leaks {counted(leaked, 'image')} with {cause}."
+                if figures.get("with_leaks")
+                else f"Every {name} image has {cause}, so those figures flatter the model."
+            )
         if figures.get("on_original_labels"):
             add(f"{name}, before label corrections", figures["on_original_labels"])
         if figures.get("chose_the_model"):

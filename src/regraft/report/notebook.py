@@ -24,11 +24,11 @@ def metrics_html(metrics: Metrics, title: str) -> str:
         ),
         ("95% interval", f"{percent(low)} to {percent(high)}"),
         (
-            ("Mean average precision", percent(metrics.mean_average_precision))
+            ("Mean average precision", decimal(metrics.mean_average_precision))
             if multilabel
             else ("Balanced accuracy", percent(metrics.balanced_accuracy))
         ),
-        ("Macro F1", percent(metrics.macro_f1)),
+        ("Macro F1", decimal(metrics.macro_f1)),
         ("AUC", decimal(metrics.auc)),
         ("Calibration error", percent(metrics.calibration_error)),
     ]

@@ -30,7 +30,7 @@ from regraft.version import __version__
 MOST_MISTAKES = 24
 MOST_SAMPLES = 16
 MOST_TABLE_ROWS = 1000
-MOST_LISTED = 500  # groups of copies, or skipped files
+MOST_LISTED = 500  # groups of either kind, or skipped files
 
 
 def write_report(content: RunContent, path: Path) -> None:
@@ -117,6 +117,11 @@ def _sample_rows(table: ImageTable) -> list[int]:
     return np.linspace(0, count, min(count, MOST_SAMPLES), endpoint=False).astype(int).tolist()
 
 
+def _by_split(table: ImageTable, rows: Iterable[int]) -> str:
+    counts = replace(table, samples=[table.samples[row] for row in rows]).counts()
+    return ", ".join(f"{count:,} in {split}" for split, count in counts.items())
+
+
 def _write(audit: AuditContent, path: Path, kind: str, pictured: Iterable[int] = (), **values: Any) -> None:
     """Fill in what both kinds of page share, and write one."""
     table, cards = audit.table, review(audit)
@@ -129,6 +134,7 @@ def _write(audit: AuditContent, path: Path, kind: str, pictured: Iterable[int] =
             (cell(table.samples[row].name), labels_cell(table.samples[row].labels)) for row in rows
         ],
         labels_cell=labels_cell,
+        by_split=partial(_by_split, table),
     )
     script = _asset("lists.js") + _asset("corrections.js")
     # Decisions kept in the browser belong to these very cards, on these very images.

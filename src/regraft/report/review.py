@@ -45,10 +45,10 @@ class Review:
 def review(content: AuditContent) -> Review:
     """No image is on two cards that ask for a decision, so decisions cannot contradict each other."""
     findings = content.findings
-    conflicting = [group for group in findings.copies if group.conflicting_labels]
+    conflicting = [group for group in findings.repeated if group.conflicting_labels]
     conflicts = [_copies_card(content, group) for group in conflicting[:MOST_CONFLICTS]]
     taken = {row for group in conflicting[:MOST_CONFLICTS] for row in group.rows}
-    agreeing = [group for group in findings.copies if not group.conflicting_labels]
+    agreeing = [group for group in findings.repeated if not group.conflicting_labels]
     copies_of = {row: group.rows for group in agreeing for row in group.rows}
 
     def card(row: int, suspect: Suspect | None = None) -> Card:

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from regraft.analysis.groups import shares_a_group
 from regraft.analysis.results import Metrics, Scored
 from regraft.report.advice import UNEVEN_GAP, audit_advice, run_advice
 from regraft.report.content import AuditContent, RunContent
-from regraft.report.wording import SPLIT_NAMES, class_name, counted, percent
+from regraft.report.wording import SPLIT_NAMES, class_name, counted, decimal, leak_cause, percent
 
 Tone = Literal["good", "caution", "poor"]
 
@@ -56,7 +57,8 @@ def audit_verdict(content: AuditContent) -> Verdict:
     findings, table = content.findings, content.table
     serious = (
         findings.shortcuts
-        or any(group.crosses_splits or group.conflicting_labels for group in findings.copies)
+        or findings.shared_groups
+        or any(group.crosses_splits or group.conflicting_labels for group in findings.repeated)
         or any(suspect.likely for suspect in findings.suspects)
     )
     size = f"{counted(len(table.samples), 'image')} in {counted(len(table.classes), 'class', 'classes')}"
@@ -78,19 +80,21 @@ def commonest_answer(content: AuditContent, scored: Scored) -> tuple[tuple[str, 
 
 def _audit_details(content: AuditContent) -> Iterator[str]:
     findings, samples = content.findings, content.table.samples
-    if repeats := sum(len(group.rows) - 1 for group in findings.copies):
+    if repeats := sum(len(group.rows) - 1 for group in findings.repeated):
         yield f"{counted(repeats, 'image repeats', 'images repeat')} a picture that is already there."
-    leaked = Counter(
-        samples[row].split
-        for group in findings.copies
+    copied = {
+        row
+        for group in findings.repeated
         if any(samples[row].split == "train" for row in group.rows)
         for row in group.rows
-    )
-    for split, total in content.table.counts().items():
-        if split != "train" and leaked[split]:
+    }
+    grouped = shares_a_group(samples, (sample for sample in samples if sample.split == "train"))
+    for split in ("val", "test"):
+        rows = content.table.rows(split).tolist()
+        if leaked := {row for row in rows if row in copied or grouped[row]}:
             yield (
-                f"{percent(leaked[split] / total)} of the {SPLIT_NAMES[split]} images "
-                f"({leaked[split]:,} of {total:,}) have a copy among the training images."
+                f"{percent(len(leaked) / len(rows))} of the {SPLIT_NAMES[split]} images "
+                f"({len(leaked):,} of {len(rows):,}) have {leak_cause(len(leaked), len(leaked - copied))}."
             )
     if likely := sum(suspect.likely for suspect in findings.suspects):
         yield f"{counted(likely, 'label is', 'labels are')} probably wrong."
@@ -105,7 +109,7 @@ def _rating(content: RunContent, scored: Scored) -> tuple[Tone, str]:
     if not content.trained:
         return "poor", "Not trained"
     if scored.leaked.all():
-        return "caution", "Not tested on new images"
+        return "caution", f"Not tested on new {'groups' if scored.leaked_by_group else 'images'}"
     if metrics.count < FEWEST_TO_JUDGE:
         return "caution", "Too few images to judge"
     present = sum(row.count > 0 for row in metrics.per_class)
@@ -135,7 +139,7 @@ def _certainty(content: RunContent, scored: Scored) -> Iterator[str]:
     kind = "set of labels" if table.multilabel else "class"
     yield f"Always guessing the commonest {kind}, “{answer}”, would score {percent(baseline)}."
     if metrics.mean_average_precision is not None:
-        yield f"Label by label, its mean average precision is {percent(metrics.mean_average_precision)}."
+        yield f"Label by label, its mean average precision is {decimal(metrics.mean_average_precision)}."
     elif metrics.accuracy - metrics.balanced_accuracy > UNEVEN_GAP:
         yield (
             "Rare classes fare worse: with every class counted equally, "
@@ -144,15 +148,16 @@ def _certainty(content: RunContent, scored: Scored) -> Iterator[str]:
 
 
 def _caveats(content: RunContent, scored: Scored) -> Iterator[str]:
+    leaked = int(scored.leaked.sum())
+    cause = leak_cause(leaked, scored.leaked_by_group)
     if scored.leaked.all():
-        yield "Each of these images has a copy among the training images, so the figure flatters the model."
-    elif scored.leaked.any():
-        leaked = counted(int(scored.leaked.sum()), "image")
+        yield f"Each of these images has {cause}, so the figure flatters the model."
+    elif leaked:
         included = f" With leaks it is {percent(scored.with_leaks.accuracy)}." if scored.with_leaks else ""
-        yield f"The figure leaves out {leaked} with a copy among the training images.{included}"
+        yield f"The figure leaves out {counted(leaked, 'image')} with {cause}.{included}"
     if scored.on_original_labels:
         original = percent(scored.on_original_labels.accuracy)
-        yield f"Corrections changed some of these labels. On the original labels it scores {original}."
+        yield f"Corrections relabelled or removed images. On the original labels it scores {original}."
     if scored.split == "cross_validation":
         rows = set(scored.rows.tolist())
         if any(

@@ -29,6 +29,15 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def leak_cause(leaked: int, by_group: int) -> str:
+    """What leaked images have, given how many of them are leaks through their group alone."""
+    if not by_group:
+        return "a copy among the training images"
+    if by_group == leaked:
+        return "a group in common with the training images"
+    return "a copy among the training images or a group in common with them"
+
+
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.1f} s"

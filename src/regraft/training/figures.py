@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from regraft.analysis.duplicates import describe_copies
-from regraft.analysis.groups import class_survives
+from regraft.analysis.groups import class_survives, find_shared_groups
 from regraft.analysis.metrics import measure
 from regraft.analysis.outliers import find_outliers
-from regraft.analysis.results import Findings, Metrics, Scored
+from regraft.analysis.results import Findings, Metrics, Scored, counted_among
 from regraft.analysis.shortcuts import find_shortcuts
 from regraft.analysis.suspects import find_suspects
 from regraft.training.intake import Images, fact_arrays
@@ -30,11 +30,10 @@ def answers_by_split(fitted: Fitted, images: Images) -> list[HeldOut]:
 
 def figures(answers: HeldOut, fitted: Fitted, images: Images, thresholds: Sequence[float] | None) -> Scored:
     rows, table = answers.rows, images.table
-    # Cross-validation and the held-out part leave copies out together.
-    declared = answers.split in ("val", "test")
-    leaked = ~images.without_copies_in(rows, table.rows("train")) if declared else np.zeros(len(rows), bool)
-    partly = bool(leaked.any() and not leaked.all())
-    counted = ~leaked if partly else slice(None)
+    # Cross-validation and the held-out part leave copies and groups out together.
+    learnt = table.rows("train") if answers.split in ("val", "test") else rows[:0]
+    leaked = images.leaked(rows, learnt)
+    counted = counted_among(leaked)
 
     def measured(chosen: np.ndarray | slice) -> Metrics:
         kept = rows[chosen]
@@ -51,11 +50,10 @@ def figures(answers: HeldOut, fitted: Fitted, images: Images, thresholds: Sequen
         rows=rows,
         probabilities=answers.probabilities,
         leaked=leaked,
+        leaked_by_group=int((leaked & images.without_copies_in(rows, learnt)).sum()),
         metrics=measured(counted),
-        with_leaks=measured(slice(None)) if partly else None,
-        on_original_labels=_before_corrections(answers, counted, fitted, images, thresholds)
-        if declared
-        else None,
+        with_leaks=measured(slice(None)) if len(rows[counted]) < len(rows) else None,
+        on_original_labels=_before_corrections(answers, counted, fitted, images, thresholds),
         chose_the_model=answers.chose_the_model,
     )
 
@@ -68,21 +66,35 @@ def _before_corrections(
     thresholds: Sequence[float] | None,
 ) -> Metrics | None:
     """Relabelling or removing the images that a model gets wrong would otherwise flatter it unseen."""
-    if images.uncorrected is None:
+    if (before := images.uncorrected) is None:
         return None
-    table = images.table
-    before = {sample.name: sample for sample in images.uncorrected.samples}
-    now, gone_names = images.samples(answers.rows), before.keys() - {sample.name for sample in table.samples}
-    removed = [before[name] for name in sorted(gone_names) if before[name].split == answers.split]
-    if not removed and all(before[sample.name].labels == sample.labels for sample in now):
+    table, kept = images.table, before.rows_of(images.table)
+    scored = kept[answers.rows]
+    removed = _removed_beside(scored, kept, before)
+    pairs = zip(before.samples(scored), images.samples(answers.rows), strict=True)
+    if not len(removed) and all(then.labels == now.labels for then, now in pairs):
         return None
-    samples = [before[sample.name] for sample in images.samples(answers.rows[counted])] + removed
-    scores = np.concatenate([answers.probabilities[counted], *([fitted.score(removed)] if removed else [])])
+    rows, scores = np.concatenate([scored[counted], removed]), answers.probabilities[counted]
+    if len(removed):  # the model never learnt them, even those that were training images
+        scores = np.concatenate([scores, fitted.score(before.samples(removed))])
     # A class that the corrections emptied is one that the model never answers.
-    gone = tuple(label for label in images.uncorrected.classes if label not in table.classes)
-    original = replace(table, samples=samples, classes=table.classes + gone)
+    gone = tuple(label for label in before.table.classes if label not in table.classes)
+    original = replace(table, samples=before.samples(rows), classes=table.classes + gone)
     cuts = thresholds and [*thresholds, *[0.5] * len(gone)]
-    return measure(np.pad(scores, ((0, 0), (0, len(gone)))), original.targets(), original.classes, cuts)
+    scores = np.pad(scores, ((0, 0), (0, len(gone))))
+    return measure(scores, original.targets(), original.classes, cuts, before.groups[rows])
+
+
+def _removed_beside(scored: np.ndarray, kept: np.ndarray, before: Images) -> np.ndarray:
+    """The removed images that would have been counted with those `scored`. All are rows of `before`."""
+    split = before.table.samples[scored[0]].split
+    alike = before.table.rows(split)
+    removed = np.setdiff1d(alike, kept)
+    if split != "train":
+        return removed[~before.leaked(removed, np.intersect1d(before.table.rows("train"), kept))]
+    # Where a tenth of the training images was scored, all the removed ones would weigh ten times too much.
+    count = round(len(removed) * len(scored) / (len(alike) - len(removed)))
+    return removed[np.linspace(0, len(removed), count, endpoint=False).astype(int)]
 
 
 def audit_findings(
@@ -99,6 +111,7 @@ def audit_findings(
         copies=describe_copies(
             images.copies, digests, [sample.split for sample in table.samples], images.targets
         ),
+        shared_groups=find_shared_groups(table.samples),
         outliers=find_outliers(*outliers) if outliers else (),
         shortcuts=find_shortcuts(sizes, formats, signatures, images.targets, images.groups),
     )

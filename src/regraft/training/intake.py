@@ -1,7 +1,6 @@
 """From a scanned table to the images that a run works on: readable, with copies known, and split."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from regraft.analysis.duplicates import find_copies
+from regraft.analysis.groups import shares_a_group
 from regraft.data.decode import shared_intensity
 from regraft.data.sheets import apply_corrections
 from regraft.data.splits import apply_split, carve_validation, merge_groups, parse_split
@@ -27,7 +27,7 @@ class Images:
     table: ImageTable
     bank: ImageBank
     copies: np.ndarray  # (N,): the same id for the same picture
-    uncorrected: ImageTable | None = None  # the table before --corrections
+    uncorrected: "Images | None" = None  # as they were before --corrections
 
     @cached_property
     def groups(self) -> np.ndarray:
@@ -44,6 +44,16 @@ class Images:
     def without_copies_in(self, rows: np.ndarray, learnt: np.ndarray) -> np.ndarray:
         """For each of `rows`, whether no copy of it is among the rows `learnt`."""
         return ~np.isin(self.copies[rows], self.copies[learnt])
+
+    def leaked(self, rows: np.ndarray, learnt: np.ndarray) -> np.ndarray:
+        """For each of `rows`, whether a copy of it or an image of its group is among the rows `learnt`."""
+        grouped = shares_a_group(self.samples(rows), self.samples(learnt))
+        return grouped | ~self.without_copies_in(rows, learnt)
+
+    def rows_of(self, table: ImageTable) -> np.ndarray:
+        """Where the images of a table made from this one are."""
+        row_of = {sample.name: row for row, sample in enumerate(self.table.samples)}
+        return np.array([row_of[sample.name] for sample in table.samples], np.int64)
 
     def fingerprint(self) -> str:
         """Changes with any image, label, split or group."""
@@ -123,10 +133,7 @@ def divided(images: Images, recipe: Recipe, corrections: str | Path | None) -> I
     images = replace(images, table=table)
     if corrections:
         corrected = apply_corrections(table, corrections)
-        row_of = {sample.name: row for row, sample in enumerate(table.samples)}
-        images = Images(
-            corrected, images.bank, images.copies[[row_of[s.name] for s in corrected.samples]], table
-        )
+        images = Images(corrected, images.bank, images.copies[images.rows_of(corrected)], images)
     check_trainable(images.table)
     if unknown := (recipe.class_weights or {}).keys() - set(images.table.classes):
         raise SettingsError(
@@ -141,13 +148,12 @@ def changes(scanned: ImageTable, images: Images) -> list[str]:
     table = images.table
     lost = table.skipped[len(scanned.skipped) :]
     lines = [f"Skipped {len(lost):,} that cannot be read:", *list_skipped(lost)] if lost else []
-    learnt = {sample.group for sample in table.samples if sample.split == "train"} - {None}
-    shared = Counter(sample.split for sample in table.samples if sample.group in learnt)
-    lines += [
-        f"{count:,} of the {split} images share a group with training images, which flatters their score."
-        for split, count in shared.items()
-        if split != "train"
-    ]
+    learnt = images.samples(table.rows("train"))
+    for split in ("val", "test"):
+        if count := shares_a_group(images.samples(table.rows(split)), learnt).sum():
+            lines.append(
+                f"{count:,} of the {split} images share a group with training images: they are leaks."
+            )
     return [*lines, *table.reading[len(scanned.reading) :]]
 
 
