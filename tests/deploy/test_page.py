@@ -13,10 +13,10 @@ HAND_OVER = """([kind, bytes]) => {
   document.dispatchEvent(kind === "drop"
     ? new DragEvent(kind, { dataTransfer: files }) : new ClipboardEvent(kind, { clipboardData: files }));
 }"""
-GREEN_CAMERA = """navigator.mediaDevices.getUserMedia = async () => {
+CAMERA = """navigator.mediaDevices.getUserMedia = async () => {
   const context = document.createElement("canvas").getContext("2d");
-  context.fillStyle = "rgb(40, 180, 60)";
-  setInterval(() => context.fillRect(0, 0, 300, 150), 20);
+  const scene = await createImageBitmap(new Blob([new Uint8Array(bytes)]));
+  setInterval(() => context.drawImage(scene, 0, 0, 300, 150), 20);
   return (window.stream = context.canvas.captureStream());
 }"""
 
@@ -57,7 +57,7 @@ def test_a_picture_can_be_dropped_pasted_or_photographed(browser, address):
         for kind, seed, answer in [("drop", 32, "青"), ("paste", 30, "<b>Red</b>")]:
             page.evaluate(HAND_OVER, [kind, list(encoded(picture(seed)))])
             expect(page.locator("#answer")).to_have_text(answer)
-        page.evaluate(f"() => {{ {GREEN_CAMERA} }}")
+        page.evaluate(f"bytes => {{ {CAMERA} }}", list(encoded(picture(31))))
         page.get_by_role("button", name="Take a photo").click()
         expect(page.locator("#video")).to_have_js_property("videoWidth", 300)
         page.get_by_role("button", name="Use this photo").click()

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 IMAGENET_CLASSES = 1000
 MOST_CLASSES = 100_000
 # Some backbones were last trained at a size that few would use: DINOv2 at 518 px.
-USUAL_SIZE = 224
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -145,7 +144,7 @@ def _inspect_backbone(name: str, classes: int, size: int | None, pretrained: boo
     from regraft.model.build import without_random_init
 
     backbone = find_backbone(name, pretrained=pretrained)
-    size = backbone.nearest_size(size or min(backbone.native_size, USUAL_SIZE))
+    size = size or backbone.usual_size()
     with without_random_init():
         network = backbone.create(size, classes)
     return _describe(network, backbone.name, size, classes, backbone.weights is not None)
