@@ -113,11 +113,17 @@ def compare(
 
 def refuse_if_different(agreement: Agreement, precision: str, name: object) -> None:
     """The comparisons are written so that a result that is not a number fails them."""
+
+    def within(share: float, most: float) -> bool:
+        return share <= most or round(share * agreement.images) <= 1  # one image proves nothing
+
+    flags_changed = 0.0 if agreement.same_unfamiliar is None else 1 - agreement.same_unfamiliar
     if precision == "fp32":
         if not (
             agreement.mean_difference <= FP32_MEAN_DIFFERENCE
             and agreement.largest_difference <= FP32_LARGEST_DIFFERENCE
             and agreement.feature_difference <= FP32_FEATURE_DIFFERENCE
+            and within(flags_changed, MOST_FLAGS_CHANGED)
         ):
             raise ModelError(
                 f"{name} was not written: it disagrees with the model, by {agreement.largest_difference:.3f} "
@@ -126,21 +132,16 @@ def refuse_if_different(agreement: Agreement, precision: str, name: object) -> N
             )
         return
     assert agreement.accuracy is not None and agreement.original_accuracy is not None
-    assert agreement.same_unfamiliar is not None
-
-    def within(share: float, most: float) -> bool:
-        return share <= most or round(share * agreement.images) <= 1  # one image proves nothing
-
     if not (
         agreement.mean_difference <= MOST_MEAN_DIFFERENCE
         and within(agreement.original_accuracy - agreement.accuracy, MOST_ACCURACY_LOSS)
-        and within(1 - agreement.same_unfamiliar, MOST_FLAGS_CHANGED)
+        and within(flags_changed, MOST_FLAGS_CHANGED)
     ):
         raise ModelError(
             f"{name} was not written: in {precision}, accuracy on {agreement.images:,} images goes from "
             f"{percent(agreement.original_accuracy)} to {percent(agreement.accuracy)}, probabilities move by "
             f"{agreement.mean_difference:.3f} on average, and `unfamiliar` changes for "
-            f"{percent(1 - agreement.same_unfamiliar)}. "
+            f"{percent(flags_changed)}. "
             f"Use --precision {'fp16 or fp32' if precision == 'int8' else 'fp32'}."
         )
 

@@ -91,10 +91,7 @@ class _Answers(nn.Module):
         self.batched = batched
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        look = self.scorer.look(pixels)
-        probabilities = self.scorer.probabilities(look)
-        heatmaps = self.scorer.heatmaps(look, probabilities.argmax(1))
-        answers = (probabilities, self.scorer.unfamiliar(look), heatmaps, look.embeddings)
+        answers = self.scorer(pixels)
         return answers if self.batched else tuple(answer[0] for answer in answers)
 
 

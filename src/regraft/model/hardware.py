@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 
 # More lanes than this would queue for Python's interpreter lock.
 _MOST_LANES = 8
+_GPU_BYTES_AN_IMAGE = 125_000_000  # with room for a large backbone, and for other programs
 _PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -58,8 +59,12 @@ class Hardware:
 
     def batch_size(self, size: int) -> int:
         """Images in a forward pass: enough to fill a GPU, or few enough to stay in a processor's cache."""
-        pixels = {"cuda": 128, "mps": 32}.get(self.device.type, 4) * 224**2
-        return max(1, min(256, pixels // size**2))
+        images = 32 if self.is_gpu else 4  # at 224 px
+        if self.device.type == "cuda":
+            images = min(
+                128, torch.cuda.get_device_properties(self.device).total_memory // _GPU_BYTES_AN_IMAGE
+            )
+        return max(1, min(256, images * 224**2 // size**2))
 
     def infer(self, forward: Callable[[Batch], Result], batches: Iterable[Batch]) -> Iterator[Result]:
         """`forward` of each batch, in order and without gradients.

@@ -13,7 +13,7 @@ from regraft.data.preprocess import View
 from regraft.errors import ModelError, SettingsError, import_extra
 from regraft.model.manifest import Manifest, damaged
 from regraft.model.scores import Scores
-from regraft.threads import READER_THREADS
+from regraft.threads import CORES
 
 MANIFEST_KEY = "regraft"  # of the file's metadata
 ONE_IMAGE, BATCH = "image", "images"  # the input's name in each form of the file
@@ -27,7 +27,6 @@ OUTPUTS = {
 LARGEST_FILE = 2**31 - 1  # what protobuf can hold
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else READER_THREADS
 _BATCH_PIXELS = {_CPU: 2 * 224**2, _CUDA: 64 * 224**2}
 
 
@@ -39,7 +38,7 @@ class OnnxEngine:
         provider = session.get_providers()[0]
         self._most_in_batch = max(1, _BATCH_PIXELS[provider] // view.size**2)
         # Runs side by side keep every core busy; one run alone borrows the session's idle threads.
-        self._lanes = _CORES if provider == _CPU else 1
+        self._lanes = CORES if provider == _CPU else 1
         self._pool = ThreadPoolExecutor(self._lanes)
 
     def run(
@@ -104,7 +103,7 @@ def _open_session(path: Path, device: str | None) -> Any:
         raise damaged(path, "it is over the 2 GiB that an ONNX file can hold")
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # failures come as exceptions
-    options.intra_op_num_threads = _CORES
+    options.intra_op_num_threads = CORES
     # Threads that spin while idle take the cores from the other lanes and from decoding.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # A stranger's model may name other files as its weights. Under a plain file, none can be found.
@@ -128,12 +127,13 @@ def _open_session(path: Path, device: str | None) -> Any:
 
 def _providers(device: str | None, available: list[str]) -> list[Any]:
     if device in (None, "auto"):
-        return [provider for provider in (_CUDA, _CPU) if provider in available]
+        device = "cuda" if _CUDA in available else "cpu"
     if device == "cpu":
         return [_CPU]
     kind, _, index = str(device).partition(":")
     if kind == "cuda" and _CUDA in available and (index or "0").isdecimal():
-        return [(_CUDA, {"device_id": int(index or 0)}), _CPU]
+        # By default it would round fp32 products to TF32, and answer differently from a CPU.
+        return [(_CUDA, {"device_id": int(index or 0), "use_tf32": 0}), _CPU]
     raise SettingsError(
         f"device {device!r} cannot run an ONNX file here. Leave it out or, for cuda, "
         "install onnxruntime-gpu in place of onnxruntime."

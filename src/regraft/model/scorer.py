@@ -54,7 +54,7 @@ def to_probabilities(logits: Tensor, multilabel: bool) -> Tensor:
 
 
 class Scorer(nn.Module):
-    """Pixels (B, S, S, 3) -> probabilities (B, C), unfamiliar (B,) and heatmaps (B, h, w)."""
+    """Pixels (B, S, S, 3) -> probabilities (B, C), unfamiliar (B,), heatmaps (B, h, w) and embeddings (B, D)."""
 
     scale: Tensor  # the calibration of each class's logit
     shift: Tensor
@@ -77,10 +77,15 @@ class Scorer(nn.Module):
         self.register_buffer("scale", torch.ones(classes))
         self.register_buffer("shift", torch.zeros(classes))
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         look = self.look(pixels)
         probabilities = self.probabilities(look)
-        return probabilities, self.unfamiliar(look), self.heatmaps(look, probabilities.argmax(1))
+        return (
+            probabilities,
+            self.unfamiliar(look),
+            self.heatmaps(look, probabilities.argmax(1)),
+            look.embeddings,
+        )
 
     def look(self, pixels: Tensor) -> Look:
         images, network = self.normalise(pixels), self.network

@@ -109,6 +109,11 @@ def embedding_taps(taps: Sequence[Tap]) -> tuple[Tap, ...]:
     )
 
 
+def first_late_stage(stages: int) -> int:
+    """Where the last quarter starts."""
+    return stages - max(1, stages // 4)
+
+
 class TappedNetwork(nn.Module):
     """Normalised images (B, 3, S, S) -> logits (B, C)."""
 
@@ -141,7 +146,7 @@ class TappedNetwork(nn.Module):
             weight = weight - weight.mean(0)
         per_tap = weight[classes].unsqueeze(2).split([tap.width for tap in self.taps], 1)
         side = math.isqrt(stages[-1].positions.shape[1])
-        first_late = len(stages) - max(1, len(stages) // 4)
+        first_late = first_late_stage(len(stages))
         maps = []
         for tap, weights in zip(self.taps, per_tap, strict=True):
             positions = stages[tap.stage].positions.float()

@@ -10,7 +10,7 @@ from torch import Tensor
 from regraft.analysis.groups import class_survives
 from regraft.model.hardware import find_hardware
 from regraft.model.manifest import Tap
-from regraft.model.taps import MIDDLES, columns_of, embedding_taps, last_taps
+from regraft.model.taps import MIDDLES, columns_of, embedding_taps, first_late_stage, last_taps
 from regraft.training.calibration import Blend, fit_blend
 from regraft.training.ridge import CHUNK_ROWS, PENALTIES, Reader, Ridge, chunks
 
@@ -83,8 +83,7 @@ class Head:
 
 def tap_groups(taps: Sequence[Tap], images: int) -> dict[str, tuple[Tap, ...]]:
     """Late stages know objects; early ones know the textures and shapes of pictures far from the web's."""
-    depth = taps[-1].stage + 1
-    first_late = depth - max(1, depth // 4)
+    first_late = first_late_stage(taps[-1].stage + 1)
     whole = tuple(tap for tap in taps if tap.kind not in MIDDLES)
     groups = {
         "summary": tuple(tap for tap in last_taps(taps) if tap.kind != "mean") or last_taps(taps),

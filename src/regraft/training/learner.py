@@ -90,6 +90,7 @@ class Learner:
         """Forward and backward as CUDA graphs: a small network otherwise waits on Python between kernels."""
         weights = plain_tensors(self.network.state_dict())
         wrapper = nn.Sequential(self.network)  # capture replaces `forward`, which the network must keep
+        stream = torch.cuda.current_stream()
         try:
             torch.cuda.make_graphed_callables(wrapper, (images.clone(),), allow_unused_input=True)
         except torch.OutOfMemoryError:
@@ -97,6 +98,7 @@ class Learner:
         except RuntimeError:  # some timm networks do what a graph cannot record
             return self.network
         finally:
+            torch.cuda.set_stream(stream)  # a failed capture leaves its own stream current
             self.network.load_state_dict(weights)  # the rehearsal moved the batch-norm statistics
             start_training(self.network)
         return wrapper

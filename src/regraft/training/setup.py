@@ -36,6 +36,8 @@ def open_job(
     cuda = hardware.device.type == "cuda"
     if cuda and cluster.size > 1:
         hardware = find_hardware(f"cuda:{cluster.local_rank}", recipe.precision)
+    elif cluster.size > 1:  # processes cannot exchange tensors on Apple's GPU
+        hardware = find_hardware("cpu", recipe.precision)
     with ExitStack() as stack:
         stack.enter_context(cluster.joined(cuda=cuda))
         stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count()) if cuda else []))
@@ -67,7 +69,8 @@ def _explaining_failures(hardware: Hardware) -> Iterator[None]:
     except (RuntimeError, ValueError) as cause:
         if isinstance(cause, torch.OutOfMemoryError) or re.search(_OUT_OF_MEMORY, str(cause)):
             raise TrainingError(
-                f"{hardware}: out of memory. Lower --batch-size or --size, or free the device; no model was changed."
+                f"{hardware}: out of memory. Lower --batch-size, choose a smaller --backbone, or free the device; "
+                "no model was changed."
             ) from cause
         if "more than 1 value per channel" in str(cause):
             raise SettingsError(
