@@ -55,8 +55,9 @@ def test_choices_scale_with_the_data_and_the_machine():
     epochs = [LAPTOP.epochs(images, spare_time=False) for images in (200, 1000, 100_000)]
     assert epochs[0] > epochs[1] > 1 > epochs[2]
     machines = (replace(LAPTOP, reduced_precision=False), LAPTOP, replace(LAPTOP, gpu=True, effort="best"))
-    assert [machine.frozen_size(1000, thumbnails=False) for machine in machines] == [168, 224, 280]
-    assert LAPTOP.frozen_size(1000, thumbnails=True) == LAPTOP.frozen_size(10**6, thumbnails=False) == 168
+    assert [machine.frozen_size(1000) for machine in machines] == [168, 224, 280]
+    assert LAPTOP.frozen_size(1000, side=32) == LAPTOP.frozen_size(10**6) == 168
+    assert [LAPTOP.frozen_size(1000, side=side, multilabel=True) for side in (200, 640)] == [224, 280]
 
 
 def test_mirroring_is_used_only_where_it_keeps_the_label(tmp_path):
@@ -91,6 +92,11 @@ def test_a_hopeless_time_limit_is_refused_and_writes_nothing(shapes, tmp_path):
     with pytest.raises(SettingsError, match="too short"):
         regraft.train(shapes, tmp_path / "model", time_limit="0.01s", **TINY)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_planner_cannot_be_both_off_and_needed(shapes):
+    with pytest.raises(SettingsError, match="--head stacked needs the planner"):
+        regraft.train(shapes, effort="manual", head="stacked")
 
 
 def test_a_generous_time_limit_is_spent_on_tuning(tmp_path):

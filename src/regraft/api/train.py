@@ -113,7 +113,9 @@ def _fit_and_write(
         done = cluster.leads and outputs.begin(identity, resume=options.resume, overwrite=options.overwrite)
         if cluster.agree(done):
             progress.note(f"{outputs.model} is already finished.")
-            return load(outputs.model, module=job.own.module, device=options.device)
+            # Other machines may not share the leader's disk.
+            saved: Any = cluster.leads and load(outputs.model, module=job.own.module, device=options.device)
+            return cluster.agree(saved)
 
     model, run = finish(job, planner.fit(images), images, command=request.command, started=started)
     if options.sanity_check:

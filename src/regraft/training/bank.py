@@ -1,6 +1,7 @@
 """The images of one run: each read and decoded once, in threads, and then served at any size."""
 
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -44,13 +45,13 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 class ImageBank:
     def __init__(self, cache: Cache, views: Sequence[View]) -> None:
-        """`views` are those that the run expects to need. Any other costs a second decoding."""
         self.facts: dict[str, Facts] = {}  # by the sample's name
         self.unreadable: dict[str, str] = {}
         self.unsteady: set[bytes] = set()  # content keys whose source has since given another picture
         # The scale of deep images; set before asking for their pixels.
         self.intensity: Intensity | None = None
-        self._cache, self._views = cache, [view for view in views if view.draft == _SURVEY_DRAFT]
+        self._cache = cache
+        self.expect(views)
         self._spool = Spool()
         self._held: dict[tuple[bytes, View | None], tuple[int, tuple[int, ...]]] = {}
         self._arrived = threading.Condition()
@@ -58,13 +59,24 @@ class ImageBank:
         self._busy = self._stopped = False
         self._failure: BaseException | None = None
 
+    def expect(self, views: Sequence[View]) -> None:
+        """Keep these views of the images that are decoded from now on. Any other costs a second decoding."""
+        self._views = [view for view in views if view.draft == _SURVEY_DRAFT]
+
     def start_survey(self, samples: Sequence[Sample]) -> None:
         """Learn each image's facts in the background, while torch is imported and the network runs."""
         self._surveyed, self._wanted, self._busy = 0, len(samples), True
+        self._started = time.monotonic()
         threading.Thread(target=self._survey, args=(samples,), daemon=True).start()
 
     def stop(self) -> None:
-        self._stopped = True
+        """A model keeps its bank for the report's thumbnails, which must not pin the spool's disk space."""
+        self._stopped, self._held, self._spool = True, {}, Spool()
+
+    def seconds_to_finish(self) -> float:
+        """The rest of the survey, at its pace so far."""
+        left = self._wanted - self._surveyed
+        return (time.monotonic() - self._started) * left / self._surveyed if self._surveyed else 0.0
 
     def finish_survey(self, progress: Progress) -> None:
         with progress.task("Reading images", self._wanted) as advance, self._arrived:

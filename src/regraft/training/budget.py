@@ -20,6 +20,9 @@ _SECONDS_TO_WRITE = 1.2
 _SECONDS_TO_SOLVE_PER_IMAGE = 0.0015
 _SAFETY = 1.1
 
+IMAGES_WORTH_A_FORECAST = 2000
+_LONG_SECONDS = 60
+
 
 @dataclass(frozen=True, kw_only=True)
 class Costs:
@@ -71,6 +74,17 @@ def roughly(seconds: float) -> str:
     return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
 
 
+def announce(job: Job, work: str, seconds: float) -> None:
+    if seconds > _LONG_SECONDS:
+        job.progress.note(f"{work} should take about {roughly(seconds)}.")
+
+
+def check_time_to_read(job: Job) -> None:
+    """So far, reading has shared the processor with start-up: it may yet go twice as fast."""
+    if (needed := job.cluster.agree(job.bank.seconds_to_finish() / 2)) > max(0, job.seconds_left()):
+        raise too_short(job, needed)
+
+
 def too_short(job: Job, needed: float) -> SettingsError:
     return SettingsError(
         f"--time-limit is too short for these images on this machine, "
@@ -79,15 +93,19 @@ def too_short(job: Job, needed: float) -> SettingsError:
     )
 
 
-def seconds_for_plain_loop(job: Job, scorer: Scorer, view: View, images_afterwards: int) -> float:
-    """What the time limit leaves for the loop, once the images that follow it have been allowed for."""
+def budget_plain_loop(job: Job, scorer: Scorer, view: View, *, learnt: int, afterwards: int) -> float:
+    """Say how long the loop will take, and return the seconds to keep for what follows it.
+
+    `learnt` counts the images of every epoch, and `afterwards` those that are then scored.
+    """
+    if learnt <= IMAGES_WORTH_A_FORECAST and math.isinf(job.deadline):
+        return 0.0
     pace = job.hardware.pace(
         lambda pixels: scorer.look(torch.from_numpy(pixels).to(job.hardware.device)).logits.cpu(), view.size
     )
-    afterwards = (
-        job.cluster.agree(_SAFETY * _FP32_PASS * pace * images_afterwards / job.cluster.size)
-        + _SECONDS_TO_WRITE
-    )
-    if (seconds := job.seconds_left() - afterwards) < 1:
-        raise too_short(job, afterwards + 1)
-    return seconds
+    pace, left = job.cluster.agree(pace / job.cluster.size), job.seconds_left()
+    spare = _SAFETY * _FP32_PASS * pace * afterwards + _SECONDS_TO_WRITE
+    if left - spare < 1:
+        raise too_short(job, spare + 1)
+    announce(job, "Training", min(left, _TRAINING_STEP * pace * learnt + spare))
+    return spare

@@ -10,9 +10,10 @@ SMALL_NETWORK_NAMES = ("small-resnet", "small-cnn")
 
 FULL_SIZE = 224
 FAST_SIZE = 196  # on a processor with bf16
+MODEST_SIZE = 168  # on a processor without bf16, and for thumbnails
 SMALL_SIZE = 112  # for tuning on a processor, and for `fast` on one without bf16
 
-_MANUAL = {"epochs": 10, "batch_size": 32, "optimizer": "adam", "schedule": "constant", "keep": "accuracy"}
+_MANUAL = {"epochs": 10, "batch_size": 32, "optimizer": "adam", "schedule": "constant"}
 _PLANNED = {"optimizer": "adamw", "weight_decay": 0.01, "schedule": "cosine", "clip": 1.0}
 _LIGHT_AUGMENTATION = {"rotate": 10.0, "crop": 0.8, "jitter": 0.2}
 
@@ -34,6 +35,8 @@ def with_route(recipe: Recipe, *, own_module: bool) -> Recipe:
         raise SettingsError(
             "--head stacked fits ridge heads to a pretrained timm backbone. Use --head plain."
         )
+    if recipe.head == "stacked" and recipe.effort == "manual":
+        raise SettingsError("--head stacked needs the planner, which --effort manual turns off. Drop one.")
     if recipe.head is None and recipe.freeze == "all" and _tuning_settings(recipe):
         return recipe.filled(head="plain")  # the classic lesson: train a new last layer, epoch by epoch
     recipe = recipe.filled(
@@ -50,8 +53,9 @@ def _tuning_settings(recipe: Recipe) -> list[str]:
 
 def expected_views(recipe: Recipe) -> list[View]:
     """A guess made before torch is imported, so that decoding need not wait for it."""
-    sizes = {"fast": [FAST_SIZE, SMALL_SIZE], "auto": [FULL_SIZE, SMALL_SIZE]}.get(recipe.effort or "", [])
-    views = {recipe.view(size) for size in (sizes if recipe.head == "stacked" and sizes else [FULL_SIZE])}
+    likely = {"fast": [FULL_SIZE, FAST_SIZE, SMALL_SIZE], "auto": [FULL_SIZE, MODEST_SIZE, SMALL_SIZE]}
+    sizes = likely.get(recipe.effort or "") if recipe.head == "stacked" else None
+    views = {recipe.view(size) for size in sizes or [FULL_SIZE]}
     return [*views | {view.uncropped() for view in views if recipe.head == "plain"}]
 
 
@@ -59,13 +63,13 @@ def for_plain_head(recipe: Recipe, *, pretrained: bool, transformer: bool, own_t
     """`manual` adds nothing that the recipe does not list; any other effort adds what usually helps."""
     if recipe.epochs == 0:
         return recipe
+    # Accuracy would favour the epoch that ignores the very classes that were weighted up; the loss is weighted.
+    recipe = recipe.filled(keep="loss" if recipe.balance or recipe.class_weights else "accuracy")
     if recipe.effort == "manual":
         return _with_rate(recipe.filled(**_MANUAL), 1e-3)
     gentle = pretrained and recipe.freeze != "all"
     epochs = {"fast": 3, "best": 20}.get(recipe.effort or "", 10) * (1 if pretrained else 3)
-    recipe = for_tuning(recipe, own_transform=own_transform).filled(
-        epochs=epochs, batch_size=32, keep="accuracy"
-    )
+    recipe = for_tuning(recipe, own_transform=own_transform).filled(epochs=epochs, batch_size=32)
     return _with_rate(recipe, (3e-5 if transformer else 3e-4) if gentle else 1e-3)
 
 

@@ -46,7 +46,7 @@ class Lesson:
     recipe: Recipe
     activation: Activation = "logits"
     head_speed: float = 1.0
-    seconds: float = math.inf  # the schedule is compressed, if need be, to end within this time
+    spare_seconds: float = 0.0  # the schedule is compressed, if need be, to end this long before the deadline
 
 
 def tune(job: Job, network: nn.Module, lesson: Lesson) -> Tuning:
@@ -64,7 +64,8 @@ def tune(job: Job, network: nn.Module, lesson: Lesson) -> Tuning:
     learner = Learner(job, network, objective, steps=epochs * len(feed), head_speed=lesson.head_speed)
     previews = feed.previews()
     standing, best = _starting_point(job, learner, feed)
-    clock = _Clock(job, lesson.seconds, epochs * len(feed), len(standing.history) * len(feed))
+    seconds = max(1.0, job.seconds_left() - lesson.spare_seconds)
+    clock = _Clock(job, seconds, epochs * len(feed), len(standing.history) * len(feed))
 
     while not standing.finished:
         epoch, start = len(standing.history) + 1, time.perf_counter()
@@ -182,9 +183,7 @@ def _validate(job: Job, network: nn.Module, objective: Objective, lesson: Lesson
 
 
 def _note_if_best(standing: Standing, row: Row, recipe: Recipe) -> bool:
-    # Plain accuracy would favour the epoch that ignores the very classes that were weighted up; the loss is weighted.
-    by_accuracy = recipe.keep == "accuracy" and not (recipe.balance or recipe.class_weights)
-    score = (row["val_accuracy"] if by_accuracy else 0.0, -row["val_loss"])
+    score = (row["val_accuracy"] if recipe.keep == "accuracy" else 0.0, -row["val_loss"])
     if standing.best_score is not None and score <= standing.best_score:
         standing.misses += 1
         return False

@@ -15,7 +15,7 @@ from regraft.model.hardware import Hardware
 from regraft.model.scorer import Scorer, to_probabilities
 from regraft.model.taps import trying_size
 from regraft.training import novelty
-from regraft.training.budget import seconds_for_plain_loop
+from regraft.training.budget import budget_plain_loop
 from regraft.training.calibration import FEWEST_TO_CALIBRATE, fit_blend
 from regraft.training.inputs import make_preprocess
 from regraft.training.intake import Images
@@ -62,9 +62,9 @@ def fit_plain(job: Job, images: Images, backbone: Backbone, recipe: Recipe) -> F
             preprocess=preprocess,
             recipe=recipe,
             activation=blueprint.activation,
-            seconds=seconds_for_plain_loop(job, scorer, view, afterwards)
-            if math.isfinite(job.deadline)
-            else math.inf,
+            spare_seconds=budget_plain_loop(
+                job, scorer, view, learnt=recipe.epochs * len(table.rows("train")), afterwards=afterwards
+            ),
         )
         tuning = tune(job, network, lesson)
         held_out = _calibrate(

@@ -1,5 +1,6 @@
 """Takes a run from images to a fitted model, deciding from the training images what the recipe leaves open."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,7 +12,14 @@ from regraft.data.table import ImageTable, Sample
 from regraft.model.backbone import Backbone, find_backbone
 from regraft.model.taps import all_taps
 from regraft.training import defaults, policy
-from regraft.training.budget import Costs, roughly, too_short
+from regraft.training.budget import (
+    IMAGES_WORTH_A_FORECAST,
+    Costs,
+    announce,
+    check_time_to_read,
+    roughly,
+    too_short,
+)
 from regraft.training.checkpoint import interrupted_recipe
 from regraft.training.contest import better_of
 from regraft.training.diagnosis import diagnose, harmless_flips
@@ -27,8 +35,6 @@ from regraft.training.stacked import Frozen
 from regraft.training.tuned import fit_tuned
 
 _LARGE_PHOTO = 1_000_000  # pixels, from which decoding is slow enough to overlap with the network
-_IMAGES_WORTH_A_FORECAST = 2000
-_LONG_SECONDS = 60
 
 
 class Planner:
@@ -48,17 +54,25 @@ class Planner:
         self._asked_to_tune = recipe.asks_for_tuning() or bool(own.transform or own.loss or own.metrics)
         self._size_is_set = bool(recipe.size or recipe.resize)
         self._declared = [sample for sample in table.samples if sample.split == "train"]
+        self._multilabel = table.multilabel
         self._features: dict[int, Features] = {}
+        if recipe.head == "stacked" and not recipe.time_limit:
+            sizes = {self._frozen_size(len(self._declared))}
+            if recipe.effort != "fast" and not self._policy.gpu:
+                sizes.add(self._small_size())
+            job.bank.expect([recipe.view(size) for size in sizes])
 
     def head_start(self) -> None:
         """While large photos are still being decoded, run the network on those that are ready."""
         job, recipe, samples = self.job, self.recipe, self._declared
+        if recipe.time_limit:
+            check_time_to_read(job)
         undecided = recipe.split or recipe.time_limit or recipe.normalize == "data"
         if recipe.head == "plain" or undecided or job.cluster.size > 1:
             return
         first = next(job.bank.arriving(samples), None)
         if first and job.bank.facts[first.name].width * job.bank.facts[first.name].height >= _LARGE_PHOTO:
-            features = self._frozen_features(self._frozen_size(len(samples), thumbnails=False), samples)
+            features = self._frozen_features(self._frozen_size(len(samples)), samples)
             with job.progress.task("Reading images and extracting features", len(samples)) as advance:
                 features.add_as_they_come(job.bank.arriving(samples), advance, chunk=64)
 
@@ -91,32 +105,38 @@ class Planner:
                 return better_of(self.job, images, untuned, self._tuned(frozen, untuned, f"because {reason}"))
             except Diverged:
                 reason = "fine-tuning diverged"
+            except torch.OutOfMemoryError:
+                if self.job.cluster.size > 1:  # the other processes may have had room, and would wait forever
+                    raise
+                reason = "the device has too little memory to fine-tune; a lower --batch-size may fit"
         return replace(untuned, decisions=(f"Kept the backbone frozen, at {frozen.size} px: {reason}.",))
 
     def frozen(self, images: Images, rows: np.ndarray) -> Frozen:
         samples = images.samples(rows)
         sides = [max(facts.width, facts.height) for facts in (self.job.bank.facts[s.name] for s in samples)]
-        size = self._frozen_size(len(rows), thumbnails=float(np.median(sides)) <= policy.THUMBNAIL_SIDE)
+        size = self._frozen_size(len(rows), float(np.median(sides)))
         features = self._frozen_features(size, samples)
         if self.recipe.time_limit:
             features = self._frozen_features(self._affordable_size(Costs.of(features, images)), samples)
-        elif len(rows) > _IMAGES_WORTH_A_FORECAST or self.recipe.effort == "best":
-            seconds = Costs.of(features, images).stacked_head(size)
-            if seconds > _LONG_SECONDS:
-                self.job.progress.note(
-                    f"The frozen model should take about {roughly(seconds)}, less what is cached."
-                )
+        elif len(rows) > IMAGES_WORTH_A_FORECAST or self.recipe.effort == "best":
+            announce(
+                self.job,
+                "The frozen model, less what is cached,",
+                Costs.of(features, images).stacked_head(size),
+            )
         frozen = Frozen.fit(features, images, rows)
         if self.job.cluster.size == 1 and not features.computed:
             self.job.progress.note("Every feature came from the cache.")
         return frozen
 
-    def _frozen_size(self, images: int, *, thumbnails: bool) -> int:
+    def _frozen_size(self, images: int, side: float = math.inf) -> int:
         if self._size_is_set:
             return self.recipe.size or self.backbone.nearest_size(self.recipe.resize or 0, at_most=True)
         if self._asked_to_tune and not self._policy.gpu:
             return self._small_size()  # the frozen heads only prepare the tuning
-        return self.backbone.nearest_size(self._policy.frozen_size(images, thumbnails=thumbnails))
+        return self.backbone.nearest_size(
+            self._policy.frozen_size(images, side=side, multilabel=self._multilabel)
+        )
 
     def _small_size(self) -> int:
         """A convolutional network's last map would shrink to almost nothing, and it is cheaper anyway."""
@@ -209,7 +229,7 @@ class Planner:
             val_rows=val_rows,
             preprocess=replace(frozen.features.preprocess, view=view),
             recipe=recipe,
-            seconds=max(1.0, job.seconds_left() - afterwards),
+            spare_seconds=afterwards,
         )
         tuned = fit_tuned(job, self.backbone, frozen.features.taps, lesson)
         epochs = len(tuned.tuning.history)

@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from regraft.training.defaults import FAST_SIZE, FULL_SIZE, SMALL_SIZE
+from regraft.training.defaults import FAST_SIZE, FULL_SIZE, MODEST_SIZE, SMALL_SIZE
 
-SIZES = (280, FULL_SIZE, FAST_SIZE, 168, 140, SMALL_SIZE, 84, 56)  # to step down through under a time limit
-THUMBNAIL_SIDE = 56  # enlarging such images past the modest size gains nothing
-_MODEST_SIZE = 168
+_LARGE_SIZE = 280
+# To step down through under a time limit.
+SIZES = (_LARGE_SIZE, FULL_SIZE, FAST_SIZE, MODEST_SIZE, 140, SMALL_SIZE, 84, 56)
+_THUMBNAIL_SIDE = 56  # enlarging such images past the modest size gains nothing
 _MANY_IMAGES = 20_000
 
 # Tuning at a smaller size pays if `Diagnosis.early_lead` and the error both reach one of these pairs:
@@ -35,15 +36,19 @@ class Policy:
     gpu: bool
     reduced_precision: bool  # which more than doubles a processor's speed
 
-    def frozen_size(self, images: int, *, thumbnails: bool) -> int:
+    def frozen_size(self, images: int, *, side: float = math.inf, multilabel: bool = False) -> int:
+        """`side` is the longer side of a typical image."""
+        thumbnails, few = side <= _THUMBNAIL_SIDE, images <= _MANY_IMAGES
+        # Where one picture holds several labels, each is only a part of it, and needs the detail.
+        if multilabel and side >= _LARGE_SIZE and self.effort != "fast" and (self.gpu or few):
+            return _LARGE_SIZE
         if self.gpu:
-            return SIZES[0] if self.effort == "best" and not thumbnails else FULL_SIZE
+            return _LARGE_SIZE if self.effort == "best" and not thumbnails else FULL_SIZE
         if self.effort == "fast":
             size = FAST_SIZE if self.reduced_precision else SMALL_SIZE
         else:
-            affordable = self.effort == "best" or (self.reduced_precision and images <= _MANY_IMAGES)
-            size = FULL_SIZE if affordable else _MODEST_SIZE
-        return min(size, _MODEST_SIZE) if thumbnails else size
+            size = FULL_SIZE if self.effort == "best" or (self.reduced_precision and few) else MODEST_SIZE
+        return min(size, MODEST_SIZE) if thumbnails else size
 
     def worth_tuning(self, diagnosis: Diagnosis, images: int, *, spare_time: bool) -> tuple[bool, str]:
         """With the reason. `spare_time` is enough to tune at the frozen model's own size."""
