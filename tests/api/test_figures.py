@@ -56,6 +56,7 @@ def test_a_model_tested_only_on_its_own_patients_is_not_praised(shapes, tmp_path
     assert "Not tested on new groups" in model.notes
     page = (tmp_path / "model-run/report.html").read_text(encoding="utf-8")
     assert "Not tested on new groups" in page and "3 in train, 3 in test" in page
+    assert "<span>Leaks</span><b>6</b>" in page
     assert "Every test image has a group in common" in (tmp_path / "model/README.md").read_text("utf-8")
 
 
