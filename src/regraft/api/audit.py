@@ -100,7 +100,7 @@ def audit(
     recipe = defaults.with_route(Recipe(effort="fast", backbone=backbone), own_module=False)
     if recipe.head != "stacked":
         raise SettingsError(f"--backbone {backbone}: it has no pretrained weights to judge by. Leave it out.")
-    table = scan(data, DataOptions(**data_options))
+    table = scan(data, DataOptions.of(data_options))
     for line in describe(table):
         progress.note(line)
     cache, alone = Cache(), Cluster()

@@ -9,4 +9,4 @@ from regraft.data.table import ImageTable
 
 def scan(data: object, **data_options: Any) -> ImageTable:
     """The table of images, labels and splits. Keywords mirror the flags of `regraft scan`."""
-    return reading.scan(data, DataOptions(**data_options))
+    return reading.scan(data, DataOptions.of(data_options))

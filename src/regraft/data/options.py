@@ -1,14 +1,21 @@
 """What a user can say about their data when its layout does not speak for itself."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from regraft.errors import SettingsError
 
+NO_COLUMN = "none"
+
 
 def _option(text: str) -> Any:
     return field(default=None, metadata={"help": text})
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,22 +34,64 @@ class DataOptions:
     image_root: str | Path | None = field(
         default=None, metadata={"help": "The folder or archive of a table's images.", "flag_type": str}
     )
+    skip_missing: bool = field(
+        default=False,
+        metadata={"help": "Go on even if most of a table's images, or a whole class, are missing."},
+    )
     label_pattern: str | None = _option("A regular expression whose (group) takes the label from a path.")
     group_pattern: str | None = _option("A regular expression whose (group) takes the group from a path.")
 
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> "DataOptions":
+        known = [option.name for option in fields(cls)]
+        if unknown := [name for name in keywords if name not in known]:
+            raise SettingsError(f"{unknown[0]}= is not an option for data. Use one of {', '.join(known)}.")
+        return cls(**keywords)
+
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name.endswith("_column") and isinstance(value, int):
+                object.__setattr__(self, name, str(value))
+        if empty := [name for name, value in vars(self).items() if value == ""]:
+            raise SettingsError(f"{_flag(empty[0])} is empty. Give it a value, or drop it.")
         if self.class_level is not None and self.class_level < 1:
             raise SettingsError(f"--class-level is {self.class_level}, but the first level is 1.")
         sources = {
-            "--labels-from": self.labels_from in ("folders", "names") and not self.class_level,
+            "--labels-from": self.labels_from == "names"
+            or (self.labels_from == "folders" and not self.class_level),
             "--class-level": self.class_level,
             "--label-pattern": self.label_pattern,
             "the flags for a table": self.wants_table,
         }
         if len(given := [flag for flag, value in sources.items() if value]) > 1:
             raise SettingsError(f"{given[0]} and {given[1]} take the labels from different places. Drop one.")
+        if self.group_pattern and "group_column" in self.asked():
+            raise SettingsError("--group-column and --group-pattern both give the groups. Drop one.")
+
+    @property
+    def table_name(self) -> str | None:
+        return None if self.labels_from in ("folders", "names") else self.labels_from
 
     @property
     def wants_table(self) -> bool:
-        named = self.labels_from not in (None, "folders", "names")
-        return bool(named or self.label_column or self.image_root)
+        return bool(self.table_name or self.label_column or self.image_root)
+
+    @property
+    def labels_in_paths(self) -> bool:
+        """Whether the user chose folders or file names for the labels, whatever a table says."""
+        return bool(self.label_pattern or self.class_level or (self.labels_from and not self.table_name))
+
+    def asked(self) -> list[str]:
+        """The options that ask for something. One that only turns something off holds for any data."""
+        return [
+            name
+            for name, value in vars(self).items()
+            if value and not (name in ("split_column", "group_column") and value.casefold() == NO_COLUMN)
+        ]
+
+    def check_used(self, used: Collection[str], origin: str, cause: str) -> None:
+        """Stop at an option that the reader did not follow. The group pattern is applied after any reader."""
+        if unused := [name for name in self.asked() if name not in {*used, "group_pattern"}]:
+            raise SettingsError(
+                f"{origin}: {_flag(unused[0])} ({unused[0]}= in Python) would have no effect, as {cause}. Drop it."
+            )
