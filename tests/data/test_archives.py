@@ -1,6 +1,8 @@
+import errno
 import random
 import shutil
 import tarfile
+import tempfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -109,3 +111,34 @@ def test_one_damaged_member_is_one_unreadable_image(tmp_path):
     with pytest.raises(ImageError, match="CRC"):
         first.source()
     assert second.source() == b"b/1.jpg"
+
+
+@pytest.mark.parametrize("fault", ["cannot be made", "full"])
+def test_a_compressed_tar_is_read_without_the_cache_folder(tmp_path, monkeypatch, fault):
+    path = packed(fill(tmp_path / "pets", "a", "b"), "gztar")
+    if fault == "full":
+        usage, opener = shutil.disk_usage(tmp_path), tempfile.TemporaryFile
+
+        def full_in_the_cache(dir=None, **options):
+            file = opener(dir=dir, **options)
+            if dir == tmp_path / "cache":
+                file.write = lambda content: len(content) if len(content) < 100 else no_room()
+            return file
+
+        monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage._replace(free=100))
+        monkeypatch.setattr(tempfile, "TemporaryFile", full_in_the_cache)
+    else:
+        write(tmp_path, "cache")
+    assert all(sample.source().decode() == sample.name for sample in scanned(path).samples)
+
+
+def no_room(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_no_room_anywhere_is_not_blamed_on_the_images(tmp_path, monkeypatch):
+    table = scanned(packed(fill(tmp_path / "pets", "a", "b"), "gztar"))
+    monkeypatch.setattr("regraft.data.cache.Spool.append", no_room)
+    with pytest.raises(DataError, match=r"no room.*REGRAFT_CACHE_DIR") as caught:
+        table.samples[0].source()
+    assert not isinstance(caught.value, ImageError)

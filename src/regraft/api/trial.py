@@ -2,10 +2,9 @@
 
 import difflib
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from regraft.api.inputs import read_ahead
 from regraft.data import sheets
+from regraft.data.cache import open_scratch
 from regraft.data.decode import load_source
 from regraft.data.options import DataOptions
 from regraft.data.scan import describe, scan
@@ -61,10 +61,7 @@ def choose_trial(
     progress: Progress,
 ) -> Trial:
     """The test split, else val, else everything, unless `split` names one."""
-    known = [option.name for option in fields(DataOptions)]
-    if unknown := [name for name in options if name not in known]:
-        raise SettingsError(f"{unknown[0]}= is not an option for data. Use one of {', '.join(known)}.")
-    table = scan(data, DataOptions(**options))
+    table = scan(data, DataOptions.of(options))
     if split_from is not None:
         table = sheets.split_from(table, split_from)
     for line in describe(table):
@@ -146,7 +143,8 @@ def answer(model: "Classifier", trial: Trial, progress: Progress) -> Answers:
 
 def on_disk(blocks: Iterable[np.ndarray], width: int) -> np.ndarray:
     """Blocks (B, width) joined in a temporary file: a million rows of 1,000 scores would fill memory."""
-    with tempfile.TemporaryFile() as file:
+    file, _ = open_scratch()
+    with file:
         for block in blocks:
             file.write(block.astype(np.float32).tobytes())
         file.flush()

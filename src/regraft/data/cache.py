@@ -173,21 +173,29 @@ class Cache:
                 self.clear()
 
 
+def open_scratch(size: int = 0, buffering: int = -1) -> tuple[IO[bytes], Path]:
+    """A nameless file that vanishes when closed, and its folder. `size` is what it must hold, if known."""
+    # The system's temporary folder is often memory, so it serves only if the cache folder cannot.
+    folder = cache_dir()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(b"\0")  # a spent quota shows only in writing
+        has_room = shutil.disk_usage(folder).free > size
+    except OSError:
+        has_room = False
+    if not has_room:
+        folder = Path(tempfile.gettempdir())
+    return tempfile.TemporaryFile(dir=folder, buffering=buffering), folder
+
+
 class Spool:
     """Bytes set aside for one run, in a nameless file that vanishes with it. Thread-safe."""
 
-    def __init__(self) -> None:
+    def __init__(self, expected_size: int = 0) -> None:
         self.size = 0
         self._lock = threading.Lock()
-        self._file: IO[bytes]
-        try:
-            # The system's temporary folder is often memory.
-            self.folder = cache_dir()
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._file = tempfile.TemporaryFile(dir=self.folder, buffering=0)  # noqa: SIM115
-        except OSError:
-            self.folder = Path(tempfile.gettempdir())
-            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._file, self.folder = open_scratch(expected_size, buffering=0)
 
     def append(self, content: bytes) -> int:
         """Returns where it starts."""

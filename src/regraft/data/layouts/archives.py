@@ -6,18 +6,21 @@ import os
 import posixpath
 import re
 import tarfile
-import tempfile
 import threading
 import weakref
 import zipfile
 import zlib
 from contextlib import ExitStack
-from typing import IO
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from regraft.data.layouts.walk import MAX_DEPTH
 from regraft.data.text import encoding_of
 from regraft.errors import DataError, ImageError
-from regraft.files import cache_dir
+from regraft.files import NO_ROOM
+
+if TYPE_CHECKING:
+    from regraft.data.cache import Spool
 
 MAX_MEMBERS = 5_000_000
 MAX_MEMBER_BYTES = 2 << 30
@@ -110,25 +113,36 @@ class _Tar(Archive):
         # tarfile takes a cut at a header for the end, but a whole tar ends in a block of zeros.
         if self._stream.tell() < tar.offset + tarfile.BLOCKSIZE:
             raise EOFError("it is cut short")
-        self._spool: IO[bytes] | None = None
+        self._unpacked_size = tar.offset
 
     def _read(self, name: str) -> bytes:
         start, size = self._spans[name]
-        compressed = not isinstance(self._stream, io.BufferedReader)
-        file = self._spooled_to(start + size) if compressed else self._stream
-        file.seek(start)
-        return file.read(size)
+        if isinstance(self._stream, io.BufferedReader):
+            self._stream.seek(start)
+            return self._stream.read(size)
+        self._unpack_to(start + size)
+        return self._spool.read(start, size)
 
-    def _spooled_to(self, end: int) -> IO[bytes]:
+    @cached_property
+    def _spool(self) -> "Spool":
         """A compressed stream cannot jump back cheaply, so what it has passed goes to a nameless file."""
-        if self._spool is None:
-            cache_dir().mkdir(parents=True, exist_ok=True)  # the system's temporary folder may be in memory
-            spool = tempfile.TemporaryFile(dir=cache_dir())  # noqa: SIM115
-            self._spool = self._open_files.enter_context(spool)
-        self._stream.seek(self._spool.seek(0, os.SEEK_END))
-        while self._spool.tell() < end and (chunk := self._stream.read(1 << 20)):
-            self._spool.write(chunk)
-        return self._spool
+        from regraft.data.cache import Spool  # a scan need not wait for SQLite
+
+        return Spool(self._unpacked_size)
+
+    def _unpack_to(self, end: int) -> None:
+        try:
+            self._stream.seek(self._spool.size)
+            while self._spool.size < end and (chunk := self._stream.read(1 << 20)):
+                self._spool.append(chunk)
+        except OSError as cause:
+            if cause.errno not in NO_ROOM:
+                raise
+            # No fault of this image, and every later one would fail too.
+            raise DataError(
+                f"{self.path}: there is no room to unpack its {self._unpacked_size / 1e6:,.0f} MB. "
+                "Free some space, or set REGRAFT_CACHE_DIR to a folder on another disk."
+            ) from cause
 
 
 def open_archive(path: str) -> Archive:
