@@ -1,5 +1,6 @@
 """What a call of `train` asks for, checked before any image is read. Importing this does not import torch."""
 
+import os
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -48,7 +49,7 @@ class Request:
             raise SettingsError("resume= and tensorboard= use the run folder. Give out= too.")
         if options.split_from and rest.get("split"):
             raise SettingsError("--split and --split-from contradict each other. Drop one.")
-        if options.corrections and not Path(options.corrections).is_file():
+        if options.corrections and not os.path.isfile(os.path.expanduser(options.corrections)):
             raise DataError(f"{options.corrections}: no such file. Save corrections.csv from a report first.")
         return cls(
             data=data,

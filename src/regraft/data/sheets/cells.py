@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import os
 import shutil
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -64,9 +65,10 @@ def read_sheet(
     path: str | Path, columns: Sequence[str], optional: Sequence[str] = ()
 ) -> list[dict[str, str]]:
     """The rows below the header, by lower-case column name, however a spreadsheet has saved them again."""
-    if not Path(path).is_file():
+    path = os.path.expanduser(path)
+    if not os.path.isfile(path):
         raise DataError(f"{path}: no such file. Check the path.")
-    grid = read_grid(Path(path))
+    grid = read_grid(path)
     for above, row in enumerate(grid):
         header = [cell.strip().casefold() for cell in row]
         if set(columns) <= set(header):
