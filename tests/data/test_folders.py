@@ -84,6 +84,8 @@ LAYOUTS = {
         "patient_02/0": "train:0",
     },
     "unsorted": {"a": "train:a", "b": "train:b", "unsorted": None},
+    "unsorted as a word of a class": {"glass": "train:glass", "unsorted_waste": "train:unsorted_waste"},
+    "to be predicted": {"a": "train:a", "b": "train:b", "to_predict": None, "Unlabeled images": None},
     "case differs by split": {
         "train/Sea_Lion": "train:Sea_Lion",
         "train/b": "train:b",
@@ -98,6 +100,7 @@ DOUBTFUL = {
     "two levels": (["color/a", "color/b", "grey/a", "grey/b"], "--class-level 2"),
     "two levels in a split": (["train/17/0", "train/17/1", "train/18/0", "train/18/1"], "--class-level 3"),
     "images among classes": (["images", "cropped"], "--class-level 1"),
+    "unlabelled or a class": (["labeled_bottle", "unlabeled_bottle"], "--class-level 1"),
     "two data sets": (
         [
             f"{kind}/{split}/{label}"
@@ -166,7 +169,13 @@ def test_litter_and_regrafts_own_output_are_not_data(tmp_path):
     )
     for name in ("model-run/split.csv", "corrections (1).csv"):
         write_text(tmp_path / name, "path,label\na/1.jpg,b\na/2.jpg,b\nb/1.jpg,b\n")
-    write_text(tmp_path / "out.csv", "path,label,probability\na/1.jpg,b,0.9\na/2.jpg,b,0.8\nb/1.jpg,b,0.8\n")
+    write_text(
+        tmp_path / "out.csv", "path,label,probability,unfamiliar\na/1.jpg,b,0.9,False\nb/1.jpg,b,0.8,False\n"
+    )
+    write_text(tmp_path / "fixes.csv", "path,label,corrected,action\na/1.jpg,b,a,relabel\n")
+    write_text(
+        tmp_path / "old.csv", "path,split,label,predicted,probability,leaked\na/1.jpg,test,b,a,0.9,False\n"
+    )
     table = scanned(tmp_path)
     assert labels_of(table) == {f"{label}/{n}.jpg": f"train:{label}" for label in "ab" for n in (1, 2)}
     assert table.unlabelled == 0
@@ -238,6 +247,11 @@ def test_patterns_take_labels_and_groups_from_paths(tmp_path):
         {"label_pattern": "("},
         {"group_pattern": "a"},
         {"class_level": 0},
+        {"class_level": 1, "labels_from": "names"},
+        {"group_column": "patient", "group_pattern": "(a)"},
+        {"label_pattern": ""},
+        {"multilabel": True},
+        {"skip_missing": True},
         {"class_level": 1, "label_column": "x"},
     ],
 )
@@ -276,3 +290,11 @@ def test_image_files_lists_folders_in_order_and_passes_files_through(tmp_path, m
     monkeypatch.chdir(tmp_path)
     inside = [os.path.join("d", *parts) for parts in (["a.jpg"], ["m", "1.PNG"], ["z.jpg"])]
     assert list(image_files(["gone.dat", "d"])) == ["gone.dat", *inside]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"class_level": 1}, {"labels_from": "names"}, {"label_pattern": r"(\w+)/"}]
+)
+def test_unlabelled_is_never_a_class(tmp_path, options):
+    table = scanned(write(tmp_path, *(f"{x}/{x}_1.jpg" for x in ("cat", "dog", "unlabeled"))), **options)
+    assert (table.classes, table.unlabelled) == (("cat", "dog"), 1)

@@ -18,10 +18,11 @@ from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, T
 from torchvision import transforms
 from torchvision.datasets import CIFAR10, STL10, DatasetFolder, Flowers102, ImageFolder
 
+import regraft
 from regraft.data.decode import load_source, read_image
 from regraft.data.libraries import from_library
 from regraft.data.options import DataOptions
-from regraft.errors import DataError
+from regraft.errors import DataError, SettingsError
 
 NORMALISE = transforms.Compose([transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.25] * 3)])
 
@@ -279,3 +280,61 @@ def test_hugging_face_columns_are_not_guessed():
     assert (seen(table), table.samples[0].group) == ([(1, "tree")], "7")
     with pytest.raises(DataError, match="streaming"):
         from_library(data.to_iterable_dataset())
+
+
+@pytest.mark.parametrize(
+    ("split", "group", "options"),
+    [
+        ("split", "patient_id", {}),
+        ("split", "subject", {}),
+        ("a", "b", {"split_column": "a", "group_column": "b"}),
+    ],
+)
+def test_hugging_face_splits_and_groups_are_found_as_in_a_table(split, group, options):
+    rows = hugging_face([1, 2, 3], label=[0, 1, 0], **{split: ["train", "train", "test"], group: [7, 7, 8]})
+    for data in (rows, {"train": rows.class_encode_column(split)}):
+        table = regraft.scan(data, **options)
+        assert [(s.split, s.group) for s in table.samples] == [("train", "7"), ("train", "7"), ("test", "8")]
+    table = regraft.scan(rows, split_column="none", group_column="none")
+    assert {(s.split, s.group) for s in table.samples} == {("train", None)}
+    with pytest.raises(DataError, match="no column 'nope'"):
+        regraft.scan(rows, split_column="nope")
+
+
+def test_a_split_column_that_contradicts_the_dict_stops():
+    data = hugging_face([1, 2, 3, 4], label=[0, 1] * 2, split=["train"] * 4).train_test_split(1, seed=0)
+    with pytest.raises(DataError, match="split_column='none'"):
+        regraft.scan(data)
+    assert regraft.scan(data, split_column="none").counts() == {"train": 3, "test": 1}
+    assert regraft.scan(data, split_column="split").counts() == {"train": 4}
+
+
+def test_multilabel_is_honoured_for_datasets():
+    data = hugging_face([1, 2, 3], label=["cat;dog", "cat", "unlabeled"])
+    assert seen(regraft.scan(data)) == [(1, "cat", "dog"), (2, "cat")]
+    assert seen(regraft.scan(data, multilabel=False)) == [(1, "cat;dog"), (2, "cat")]
+    table = regraft.scan(Shades([["x", "y"], ["x"], ["y"]]), multilabel=False)
+    assert (seen(table), len(table.skipped), table.multilabel) == ([(1, "x"), (2, "y")], 1, False)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"class_level": 1},
+        {"labels_from": "names"},
+        {"label_pattern": "(a)"},
+        {"image_root": "."},
+        {"multilabel": True},
+    ],
+)
+def test_an_option_that_a_dataset_cannot_follow_stops(options, monkeypatch):
+    monkeypatch.setattr("regraft.data.libraries.torchvision_names.load", pytest.fail)
+    for data in (Shades([0, 1]), hugging_face([1, 2], label=[0, 1]), "torchvision:cifar10"):
+        with pytest.raises(SettingsError, match=f"{next(iter(options))}="):
+            regraft.scan(data, **options)
+
+
+@pytest.mark.parametrize("option", ["image_column", "label_column", "split_column", "group_column"])
+def test_a_torch_dataset_has_no_columns(option):
+    with pytest.raises(SettingsError, match=f"{option}="):
+        regraft.scan(Shades([0, 1]), **{option: "who"})

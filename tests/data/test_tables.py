@@ -4,8 +4,9 @@ import pandas as pd
 import pytest
 from data_files import fill, labels_of, scanned, write, write_text
 
+import regraft
 from regraft.data.grid import read_grid
-from regraft.errors import DataError
+from regraft.errors import DataError, SettingsError
 
 PETS = {"01": "cat", "02": "dog", "03": "cat", "04": "dog", "05": "cat", "06": "dog"}
 EXPECTED = {f"images/{stem}.jpg": f"train:{label}" for stem, label in PETS.items()}
@@ -57,6 +58,7 @@ TABLES = {
     "label wins.csv": lines("{id}.jpg,{number},{label},x", "file,indoors,Label,owner"),
     "numbers and names.csv": lines("{id}.jpg,{number},{label}", "file,class_id,class_name"),
     "remarks.csv": lines("{id}.jpg,{label},ok{number},640", "file,animal,notes,width"),
+    "checked.csv": lines("{id}.jpg,{label},Ann,0.9", "file,label,corrected_by,probability"),
     "another computer.csv": lines("C:\\Users\\me\\pets\\{id}.jpg,{label}", "file,label"),
     "addresses.csv": lines("/data/local-files/?d=my%20pets/{id}.jpg,{label},1", "image,choice,annotator"),
     "one-hot.csv": "filename, cat, dog, Unlabeled\n"
@@ -367,3 +369,141 @@ def test_a_training_log_is_not_a_table_of_numbered_images(tmp_path):
 def test_a_broken_table_is_explained(pets, name, text, cause):
     with pytest.raises(DataError, match=cause):
         scanned(write_text(pets / name, text))
+
+
+FROM_PATHS = [
+    {"labels_from": "folders"},
+    {"labels_from": "names"},
+    {"class_level": 1},
+    {"label_pattern": r"(\w+)/"},
+]
+
+
+def clinic(root, header, splits=("train", "train", "test")):
+    """Class folders, and a table whose own labels contradict them."""
+    names = [(f"{x}/{x}_{n}.jpg", n) for x in ("cat", "dog") for n in range(3)]
+    write(root, *(name for name, _ in names))
+    rows = "".join(f"{name},{'ab'[n % 2]},{splits[n]},p{n}\n" for name, n in names)
+    write_text(root / "meta.csv", f"{header}\n{rows}")
+    return root
+
+
+@pytest.mark.parametrize("source", FROM_PATHS)
+@pytest.mark.parametrize(
+    ("header", "columns"),
+    [
+        ("file,label,split,patient_id", {}),
+        ("file,label,stage,who", {"split_column": "stage", "group_column": "who"}),
+        ("file,label,stage,who", {"split_column": 3, "group_column": 4}),
+    ],
+)
+def test_a_table_gives_splits_and_groups_wherever_the_labels_come_from(tmp_path, source, header, columns):
+    table = scanned(clinic(tmp_path, header), **source, **columns)
+    own = [("train", "p0"), ("train", "p1"), ("test", "p2")]
+    assert [(*s.labels, s.split, s.group) for s in table.samples] == [
+        (x, *o) for x in ("cat", "dog") for o in own
+    ]
+
+
+@pytest.mark.parametrize("source", FROM_PATHS)
+@pytest.mark.parametrize("option", ["split_column", "group_column", "image_column"])
+def test_a_column_that_is_not_there_stops(tmp_path, source, option):
+    with pytest.raises(DataError, match="column 'nope'"):
+        scanned(clinic(tmp_path, "file,label,split,who"), **source, **{option: "nope"})
+
+
+def test_a_column_that_says_nothing_of_the_images_stops(tmp_path):
+    fill(tmp_path, "a", "b")
+    assert scanned(tmp_path, group_column="none", multilabel=False).classes == ("a", "b")
+    write_text(tmp_path / "meta.csv", "file,who\nx.jpg,p1\ny.jpg,p2\n")
+    with pytest.raises(SettingsError, match="--group-column"):
+        scanned(tmp_path, group_column="who")
+
+
+def test_groups_are_not_lost_with_a_faulty_table(tmp_path):
+    clinic(tmp_path, "file,note,split,subject", splits="012")
+    with pytest.raises(DataError, match="--split-column none"):
+        scanned(tmp_path, class_level=1)
+    table = scanned(clinic(tmp_path, "file,note,split,subject"), class_level=1)
+    assert {sample.group for sample in table.samples} == {"p0", "p1", "p2"}
+
+
+@pytest.mark.parametrize("options", [{}, {"labels_from": "folders"}])
+def test_a_table_called_train_leaves_a_val_folder_alone(tmp_path, options):
+    write(tmp_path, "train/a/1.jpg", "train/b/2.jpg", "val/a/3.jpg")
+    write_text(tmp_path / "train.csv", "file,label\n1.jpg,a\n2.jpg,b\n3.jpg,a\n")
+    assert scanned(tmp_path, **options).counts() == {"train": 2, "val": 1}
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["apple healthy", "apple rust", "corn rust"] * 2,
+        [f"{crop} {state}" for crop in ("apple", "corn") for state in ("rust", "scab", "healthy")],
+    ],
+)
+def test_cells_of_as_many_words_each_stop(pets, labels):
+    path = write_text(pets / "labels.csv", column(labels, "labels"))
+    with pytest.raises(DataError, match="--no-multilabel or --multilabel"):
+        scanned(path)
+    assert set(scanned(path, multilabel=False).classes) == set(labels)
+    assert set(scanned(path, multilabel=True).classes) == set(" ".join(labels).split())
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        ([f"{n}.jpg,cat" for n in range(10, 17)], "7 of the table's 13"),
+        (["99.jpg,fox"], "every image of 'fox'"),
+    ],
+)
+def test_losing_most_images_or_a_class_stops(pets, extra, cause):
+    write_text(pets / "labels.csv", lines("{id}.jpg,{label}", "file,label") + "\n".join(extra))
+    with pytest.raises(DataError, match=f"{cause}.*--image-root.*--skip-missing"):
+        scanned(pets)
+    table = scanned(pets, skip_missing=True)
+    assert (labels_of(table), len(table.skipped)) == (EXPECTED, len(extra))
+
+
+def test_missing_images_without_labels_do_not_stop(pets):
+    write_text(pets / "labels.csv", column(PETS.values()) + "".join(f"{n}.jpg,\n" for n in range(10, 30)))
+    assert labels_of(scanned(pets)) == EXPECTED
+
+
+@pytest.mark.parametrize("table_at", ["labels.csv", "tables/labels.csv"])
+@pytest.mark.parametrize(
+    ("folders", "counts"), [(["images"], {"train": 2}), (["images", "test"], {"train": 2, "test": 2})]
+)
+def test_folders_above_the_data_decide_no_split(tmp_path, table_at, folders, counts):
+    root = fill(tmp_path / "dev", *folders)
+    rows = "".join(f"{root / folder / f'{n}.jpg'},c{n}\n" for folder in folders for n in (1, 2))
+    assert scanned(write_text(tmp_path / table_at, f"file,label\n{rows}")).counts() == counts
+
+
+@pytest.mark.parametrize("start", ["../dev", "~/dev"])
+def test_paths_that_leave_the_tables_folder(tmp_path, monkeypatch, start):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(fill(tmp_path, "dev")))
+    path = write_text(tmp_path / "tables/labels.csv", f"file,label\n{start}/1.jpg,a\n{start}/2.jpg,b\n")
+    assert scanned(path).counts() == {"train": 2}
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        (["cat", "dog", "unsorted_waste", "Unlabeled", "", "cat"], ["cat", "dog", "unsorted_waste", "cat"]),
+        (["a;b", "a", "", "unlabelled", "b", "a"], ["a+b", "a", "", "b", "a"]),
+        (["['a', 'b']", "['a']", "[]", "", "['b']", "['a']"], ["a+b", "a", "", "b", "a"]),
+    ],
+)
+def test_which_cells_are_unlabelled(pets, cells, labels):
+    table = scanned(write_text(pets / "labels.csv", column(cells)))
+    assert list(labels_of(table).values()) == [f"train:{x}" for x in labels]
+    assert table.unlabelled == len(cells) - len(labels)
+    assert any("none of the classes: 1 image" in line for line in table.reading) == table.multilabel
+
+
+@pytest.mark.parametrize("verb", ["scan", "audit"])
+def test_an_unknown_keyword_names_the_known_ones(pets, verb):
+    with pytest.raises(SettingsError, match=r"group_colum=.*group_column"):
+        getattr(regraft, verb)(pets, group_colum="who")

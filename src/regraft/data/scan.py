@@ -22,7 +22,7 @@ from regraft.data.libraries import from_library
 from regraft.data.options import DataOptions
 from regraft.data.records import Grid, frame_grid
 from regraft.data.table import ImageTable
-from regraft.data.unreadable import list_skipped
+from regraft.data.unreadable import SHOWN_FILES, list_skipped
 from regraft.data.words import counted, listed, natural_order, suffix_of
 from regraft.errors import DataError, SettingsError
 
@@ -38,10 +38,10 @@ def scan(data: object, options: DataOptions = _NO_OPTIONS) -> ImageTable:
     return group_by_pattern(table, options.group_pattern) if options.group_pattern else table
 
 
-def describe(table: ImageTable) -> list[str]:
+def describe(table: ImageTable, most_files: int = SHOWN_FILES) -> list[str]:
     """A few lines on what was found and how it was understood."""
     counts = table.counts()
-    splits = "" if list(counts) == ["train"] else f" ({', '.join(f'{n:,} {s}' for s, n in counts.items())})"
+    splits = "" if counts.keys() <= {"train"} else f" ({', '.join(f'{n:,} {s}' for s, n in counts.items())})"
     kinds = counted(len(table.classes), "class", "classes") + (", multi-label" if table.multilabel else "")
     sizes = class_counts(table)
     names = table.display_names
@@ -54,7 +54,10 @@ def describe(table: ImageTable) -> list[str]:
     if table.unlabelled:
         lines.append(f"Unlabelled, and so not used: {counted(table.unlabelled, 'image')}.")
     if table.skipped:
-        lines += [f"Skipped {counted(len(table.skipped), 'image')}:", *list_skipped(table.skipped)]
+        lines += [
+            f"Skipped {counted(len(table.skipped), 'image')}:",
+            *list_skipped(table.skipped, most_files),
+        ]
     return lines
 
 
@@ -105,7 +108,7 @@ def _scan_folder(root: str, options: DataOptions) -> ImageTable:
             + (tables if 0 < len(listing.tables) < 10 else "")
         )
     reading = replace(reading, notes=[*reading.notes, *images.notes], seen=max(reading.seen, images.count()))
-    return _table_of(reading, root, display_names(root, listing))
+    return _table_of(reading, root, display_names(root, listing), options)
 
 
 def _scan_table(grids: dict[str, Grid], path: str, options: DataOptions) -> ImageTable:
@@ -133,12 +136,12 @@ def _scan_table(grids: dict[str, Grid], path: str, options: DataOptions) -> Imag
         )
     # The user chose this file, so its being called test.csv does not keep it from training.
     rows = read_tables(tables, finder, options, names_are_splits=len(tables) > 1)
-    reading = reading_of(rows, path, options.multilabel)
+    reading = reading_of(rows, path, options)
     if not reading.samples:
         sheet = tables[0].sheet
         titles = listed(map(sheet.title, range(len(sheet.columns))), 20)
         raise DataError(f"{path}: none of {titles} looks like labels. Name their column with --label-column.")
-    return _table_of(reading, path, display_names(folder, None))
+    return _table_of(reading, path, display_names(folder, None), options)
 
 
 def _image_root(options: DataOptions, beside: str) -> str:
@@ -149,7 +152,10 @@ def _image_root(options: DataOptions, beside: str) -> str:
     raise DataError(f"{given}: no such folder or archive. Correct --image-root.")
 
 
-def _table_of(reading: Reading, origin: str, names: dict[str, str]) -> ImageTable:
+def _table_of(reading: Reading, origin: str, names: dict[str, str], options: DataOptions) -> ImageTable:
+    chose_the_source = {"labels_from", "class_level", "label_pattern"} if options.labels_in_paths else set()
+    used = {"image_root", *chose_the_source, *reading.options_used}
+    options.check_used(used, origin, "no table gives that for these images")
     reading = reconciled(reading, origin)
     classes = tuple(sorted(reading.classes(), key=natural_order))
     return ImageTable(

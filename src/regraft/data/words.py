@@ -34,7 +34,10 @@ _SERIES = _CONTAINERS | vocabulary(
     "part batch fold shard chunk day week session run cam camera site patient subject case video clip"
 )
 _DATE_OR_CAMERA = re.compile(r"(19|20)\d\d([-_.]?)[01]\d\2[0-3]\d|1\d\d[A-Z_][A-Z0-9_]{4}")
-_UNLABELLED = vocabulary("unlabelled unlabeled unsorted pred predict prediction predictions inference")
+_NO_LABEL = vocabulary("unlabelled unlabeled")
+_TO_PREDICT = vocabulary("pred predict prediction predictions inference")
+_SET_ASIDE = _NO_LABEL | _TO_PREDICT | {"unsorted"}
+_FILLERS = vocabulary("to for new raw")
 _ANNOTATIONS = vocabulary(
     "mask masks annotation annotations segmentation segmentations trimaps labels gt groundtruth ground truth "
     "thumbnails thumbs"
@@ -133,13 +136,26 @@ def is_container(name: str) -> bool:
     return bool(own) and (_CONTAINERS.issuperset(own) or (own[-1] in _SERIES and name[-1].isdigit()))
 
 
+def means_no_label(label: str) -> bool:
+    """'Unlabeled' is never a class, be it a folder, a cell, a column or a part of a file name."""
+    return _says_only(label, _NO_LABEL)
+
+
+def mentions_no_label(name: str) -> bool:
+    return not _NO_LABEL.isdisjoint(words(name))
+
+
 def is_unlabelled(name: str) -> bool:
-    return not _UNLABELLED.isdisjoint(words(name))
+    """A folder such as 'unsorted_images' or 'seg_pred'. 'unsorted_waste' says what it shows, and is a class."""
+    own = words(name)
+    if _SET_ASIDE.isdisjoint(own):
+        return False
+    return own[-1] in _TO_PREDICT or _says_only(name, _SET_ASIDE | _ASIDES | _FILLERS)
 
 
 def is_aside(name: str) -> bool:
     """A name such as 'samples': not a class when it stands beside the data proper."""
-    return is_unlabelled(name) or _says_only(name, _ASIDES)
+    return is_unlabelled(name) or mentions_no_label(name) or _says_only(name, _ASIDES)
 
 
 def is_annotation(name: str) -> bool:

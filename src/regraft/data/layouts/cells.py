@@ -3,10 +3,10 @@
 import ast
 import json
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from regraft.data.layouts.sheet import Sheet
-from regraft.data.words import is_unlabelled, nfc, vocabulary
+from regraft.data.words import means_no_label, nfc, vocabulary, words
 from regraft.errors import DataError
 
 Labels = tuple[str, ...] | None  # None: nobody has labelled the image
@@ -58,40 +58,39 @@ def labels_from_flags(sheet: Sheet, columns: Sequence[int]) -> list[Labels]:
     def labels(cells: tuple[str, ...]) -> Labels:
         present = tuple(sorted({name for name, cell in zip(names, cells, strict=True) if flag_of(cell)}))
         is_blank = not any(cells) and not marks_only
-        return None if is_blank or any(map(is_unlabelled, present)) else present
+        return None if is_blank or any(map(means_no_label, present)) else present
 
     rows = list(zip(*(sheet.columns[column] for column in columns), strict=True))
     meanings = {cells: labels(cells) for cells in set(rows)}
     return [meanings[cells] for cells in rows]
 
 
-def cell_reader(
-    cells: Collection[str], sheet: Sheet, column: int, multilabel: bool | None
-) -> Callable[[str], tuple[str, ...]]:
-    """How to divide a cell into labels, judged from `cells`, that column's values in all tables."""
+def cell_reader(cells: set[str], origin: str, title: str, multilabel: bool | None) -> Callable[[str], Labels]:
+    """How to divide a cell into labels, judged from `cells`, the values of the column `title` in all splits."""
     if broken := next((cell for cell in cells if "\n" in cell), None):
         raise DataError(
-            f"{sheet.path}: the label {broken[:40]!r} runs over several lines. Close its quotation mark."
+            f"{origin}: the label {broken[:40]!r} runs over several lines. Close its quotation mark."
         )
-    plain = {cell for cell in cells if cell and _as_list(cell) is None}
+    lists = {cell: items for cell in cells if (items := _as_list(cell)) is not None}
+    plain = {cell for cell in cells if cell and cell not in lists and not means_no_label(cell)}
     separator = None
     if multilabel is not False and (
         found := next((mark for mark in "|;, " if any(mark in c for c in plain)), None)
     ):
-        divides = multilabel or _divides(plain, found, bool(_PLURALS.intersection(sheet.words(column))))
+        divides = multilabel or _divides(plain, found, bool(_PLURALS.intersection(words(title))))
         if divides is None:
             example = min(cell for cell in plain if found in cell)
             raise DataError(
-                f"{sheet.path}: {example!r} may be one label or several. "
-                "Pass --no-multilabel or --multilabel."
+                f"{origin}: {example!r} may be one label or several. Pass --no-multilabel or --multilabel."
             )
         separator = found if divides else None
 
-    def read(cell: str) -> tuple[str, ...]:
-        pieces = _as_list(cell)
-        if pieces is None:
-            pieces = cell.split(separator) if separator else [cell]
-        return tuple(sorted({" ".join(nfc(piece).split()) for piece in pieces} - {""}))
+    def read(cell: str) -> Labels:
+        if lists and not cell:  # such a column writes "none of the labels" as []
+            return None
+        pieces = lists.get(cell, cell.split(separator) if separator else [cell])
+        labels = tuple(sorted({" ".join(nfc(piece).split()) for piece in pieces} - {""}))
+        return None if any(map(means_no_label, labels)) else labels
 
     return {cell: read(cell) for cell in cells}.__getitem__
 
@@ -119,10 +118,14 @@ def _divides(cells: set[str], separator: str, is_plural: bool) -> bool | None:
     recombined = len(pieces) > len(uses)
     if several and 2 * sum(alone.issuperset(own) for own in several) >= len(several):
         return True
-    if recombined and (is_plural or all(map(str.isdigit, uses))):
+    is_like_list = is_plural or all(map(str.isdigit, uses))
+    if not alone and len({len(own) for own in pieces}) == 1:
+        # 'apple rust' and 'corn rust' may be names made to one pattern, or two labels each.
+        return None if (is_like_list or separator == ",") and max(uses.values(), default=0) > 1 else False
+    if recombined and is_like_list:
         return True
     if separator == "," or is_plural:
         sets = set(map(frozenset, pieces))
         extends_another = any(own - {piece} in sets for own in sets for piece in own)
         return None if extends_another or recombined or any(map(alone.intersection, several)) else False
-    return None if recombined and len({len(own) for own in pieces}) > 1 else False
+    return None if recombined else False

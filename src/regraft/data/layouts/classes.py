@@ -7,7 +7,7 @@ from dataclasses import replace
 from regraft.data.grid import parse_grids, table_bytes
 from regraft.data.layouts.listing import Listing
 from regraft.data.layouts.reading import Reading
-from regraft.data.words import listed, loosely, natural_order, nfc, split_of
+from regraft.data.words import listed, loosely, means_no_label, natural_order, nfc, split_of
 from regraft.errors import DataError
 
 NAMES_FILE = "cat_to_name.json"
@@ -17,6 +17,10 @@ MAX_SLIP_RATIO = 0.25
 def reconciled(reading: Reading, origin: str) -> Reading:
     """Match test/Sea_Lion and a stray 'SEA LION' to train/sea lion, and point out what does not match."""
     sizes = Counter((sample.labels, sample.split == "train") for sample in reading.samples)
+    if blank := {labels for labels, _ in sizes if any(map(means_no_label, labels))}:
+        if not (labelled := [sample for sample in reading.samples if sample.labels not in blank]):
+            raise DataError(f"{origin}: every image is marked as unlabelled. Pass the labelled data.")
+        return reconciled(replace(reading, samples=labelled), origin)
     trained: Counter[str] = Counter()
     for (labels, trains), count in sizes.items():
         trained.update(dict.fromkeys(labels, count if trains else 0))

@@ -6,11 +6,10 @@ from collections.abc import Collection, Sequence
 from regraft.data.layouts.cells import flag_of, is_flag, is_flags
 from regraft.data.layouts.finder import as_path
 from regraft.data.layouts.sheet import Sheet
+from regraft.data.options import NO_COLUMN, DataOptions
 from regraft.data.table import Split
 from regraft.data.words import is_image, is_plain_split, listed, nfc, split_of, vocabulary
 from regraft.errors import DataError
-
-NO_COLUMN = "none"
 
 _LABEL_WORDS = vocabulary(
     "label labels class classes category categories target targets tag tags choice choices classname classid "
@@ -25,23 +24,57 @@ _REMARK_WORDS = vocabulary(
     "licence annotator annotation created updated date time timestamp width height fold kfold xmin xmax ymin "
     "ymax bbox hash checksum bytes source split partition"
 )
-_PREDICTION_WORDS = vocabulary("probability predicted prediction suggested unfamiliar corrected")
+# Columns that mark the output of `predict`, a run's predictions.csv, and corrections.csv.
+_OWN_HEADERS = (
+    vocabulary("path probability unfamiliar"),
+    vocabulary("path label predicted probability leaked"),
+    vocabulary("path label corrected action"),
+)
 
 
-def holds_predictions(sheet: Sheet) -> bool:
-    """Whether a model wrote this table. Graders give probabilities too, but under no such plain name."""
-    return any(
-        _PREDICTION_WORDS.intersection(sheet.words(column)[:1]) for column in range(len(sheet.columns))
-    )
+def is_own_output(sheet: Sheet) -> bool:
+    """Whether regraft wrote this table, under whatever name. People have a `corrected_by` or a `probability` too."""
+    return any(header.issubset(sheet.header) for header in _OWN_HEADERS)
 
 
-def chosen_column(sheet: Sheet, name: str | None) -> int | None:
-    return None if name is None or name.casefold() == NO_COLUMN else sheet.position(name)
+def check_chosen(sheets: Sequence[Sheet], options: DataOptions) -> None:
+    for flag, name in (("--split-column", options.split_column), ("--group-column", options.group_column)):
+        if name and name.casefold() != NO_COLUMN and all(sheet.position(name) is None for sheet in sheets):
+            raise sheets[0].no_column(name, flag)
 
 
-def split_column(sheet: Sheet, chosen: str | None, taken: Collection[int | None]) -> int | None:
+def split_and_group(
+    sheet: Sheet, options: DataOptions, labels: Collection[int] = (), classes: Collection[str] = ()
+) -> tuple[int | None, int | None]:
+    """`labels` are the columns of labels, if they are settled; `classes`, those taken from outside the sheet."""
+    split = _split_column(sheet, options.split_column, labels)
+    if options.group_column is not None:
+        return split, _chosen_column(sheet, options.group_column)
+
+    def may_be_labels(column: int) -> bool:
+        values = set(sheet.columns[column]) - {""}
+        like_classes = not classes or len(values) == len(classes) or values.issubset(classes)
+        return like_classes and not labels and not _candidates(sheet, {split, column})
+
+    free = _free(sheet, {*labels, split})
+    for word in _GROUP_WORDS:
+        for column in free:
+            if sheet.words(column) in ((word, "id"), (f"{word}id",)):
+                return split, column
+            # With nothing else to be the label, a 'group' or a 'subject' is it.
+            is_named = sheet.words(column) == (word,) and not is_flags(sheet.columns[column])
+            if is_named and not (word in ("group", "subject") and may_be_labels(column)):
+                return split, column
+    return split, None
+
+
+def _chosen_column(sheet: Sheet, name: str) -> int | None:
+    return None if name.casefold() == NO_COLUMN else sheet.position(name)
+
+
+def _split_column(sheet: Sheet, chosen: str | None, taken: Collection[int | None]) -> int | None:
     if chosen is not None:
-        return chosen_column(sheet, chosen)
+        return _chosen_column(sheet, chosen)
     free = [column for column in _free(sheet, taken) if not _LABEL_WORDS.intersection(sheet.words(column))]
     for column in free:
         if sheet.words(column)[:1] == ("is",) and _flagged_split(sheet, column):
@@ -72,21 +105,6 @@ def read_splits(sheet: Sheet, column: int) -> list[Split | None]:
 def _flagged_split(sheet: Sheet, column: int) -> Split | None:
     """The split that a column such as is_valid marks."""
     return split_of(" ".join(sheet.words(column))) if is_flags(sheet.columns[column]) else None
-
-
-def group_column(sheet: Sheet, chosen: str | None, taken: Collection[int | None]) -> int | None:
-    if chosen is not None:
-        return chosen_column(sheet, chosen)
-    free = _free(sheet, taken)
-    for word in _GROUP_WORDS:
-        for column in free:
-            if sheet.words(column) in ((word, "id"), (f"{word}id",)):
-                return column
-            # With nothing else to be the label, a 'group' or a 'subject' is it.
-            is_needed = word in ("group", "subject") and not _candidates(sheet, {*taken, column})
-            if sheet.words(column) == (word,) and not is_needed and not is_flags(sheet.columns[column]):
-                return column
-    return None
 
 
 def chosen_labels(sheet: Sheet, chosen: str) -> list[int]:

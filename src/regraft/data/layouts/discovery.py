@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from regraft.data.layouts.columns import same_partition
+from regraft.data.layouts.columns import same_partition, split_and_group
 from regraft.data.layouts.filenames import label_by_names, label_by_pattern
 from regraft.data.layouts.finder import ImageFinder, as_path
 from regraft.data.layouts.folders import read_folders
@@ -20,17 +20,10 @@ from regraft.errors import DataError
 
 def read_listing(listing: Listing, images: Listing, options: DataOptions) -> Reading:
     """`images` is the listing itself, unless --image-root names another."""
-    if options.label_pattern:
-        return label_by_pattern(images, options.label_pattern)
-    if options.labels_from == "names":
-        splits = splits_of_paths(images.images)
-        unlabelled = Reading(samples=[], open_folders={name: splits[name] or "train" for name in splits})
-        return label_by_names(images, unlabelled, insist=True) or unlabelled
-    if options.labels_from == "folders" or options.class_level:
-        return read_folders(images, options.class_level)
-
     finder = ImageFinder(images.root, images)
     tables, problems = find_tables(listing, finder, options)
+    if options.labels_in_paths:
+        return _with_tables(_as_chosen(images, options), tables, finder, options, problems)
     if options.wants_table and not tables:
         raise next(iter(problems.values()), _no_table(listing, options))
     try:
@@ -51,18 +44,29 @@ def read_listing(listing: Listing, images: Listing, options: DataOptions) -> Rea
         if rows.sources:
             if broken := [name for name in problems if splits_of_paths([name])[name]]:
                 raise problems[broken[0]]  # a whole split would go missing
-            reading = reading_of(rows, listing.root, options.multilabel)
+            reading = reading_of(rows, listing.root, options)
             return _noting_unused(reading, tables, rows.used, [*problems.values()])
     if doubt:
         raise doubt
     if has_classes:
         reading = _with_tables(by_folder, tables, finder, options, problems)
         tables_gave_labels = len(reading.samples) > len(by_folder.samples)
-        return reading if tables_gave_labels else label_by_names(images, reading) or reading
+        named = None if tables_gave_labels else label_by_names(images, by_folder)
+        return _with_tables(named, tables, finder, options, problems) if named else reading
     reading = _by_names(images, by_folder) or by_folder
     if problems and len(reading.classes()) < 2:
         raise next(iter(problems.values()))
-    return _with_tables(reading, tables, finder, options, problems) if reading.samples else reading
+    return _with_tables(reading, tables, finder, options, problems)
+
+
+def _as_chosen(images: Listing, options: DataOptions) -> Reading:
+    if options.label_pattern:
+        return label_by_pattern(images, options.label_pattern)
+    if options.labels_from == "names":
+        splits = splits_of_paths(images.images)
+        unlabelled = Reading(samples=[], open_folders={name: splits[name] or "train" for name in splits})
+        return label_by_names(images, unlabelled, insist=True) or unlabelled
+    return read_folders(images, options.class_level)
 
 
 def _by_names(images: Listing, by_folder: Reading) -> Reading | None:
@@ -86,7 +90,13 @@ def _with_tables(
     options: DataOptions,
     problems: Problems,
 ) -> Reading:
-    """The images have their labels already, so a table that makes no sense is noted and passed over."""
+    """The images have their labels already, so a table that makes no sense is noted and passed over.
+
+    One with splits or groups is not: without them, test images would train.
+    """
+    if not reading.samples:
+        return reading
+    names_columns = any(name.endswith("_column") for name in options.asked())
     used: list[str] = []
     doubts = list(problems.values())
     if tables:
@@ -96,11 +106,12 @@ def _with_tables(
             if rows.rows and rows.used:
                 reading, used = supplemented(reading, rows, finder.root), rows.used
         except DataError as problem:
-            if isinstance(problem, Contradiction) or options.split_column or options.group_column:
+            divides = any(split_and_group(table.sheet, options) != (None, None) for table in tables)
+            if isinstance(problem, Contradiction) or names_columns or divides:
                 raise
             doubts.append(problem)
-    elif options.split_column or options.group_column or options.image_column:
-        raise _no_table(finder.listing, options)
+    elif names_columns:
+        raise next(iter(problems.values()), _no_table(finder.listing, options))
     return _noting_unused(reading, tables, used, doubts)
 
 
@@ -114,7 +125,7 @@ def _noting_unused(
 
 
 def _no_table(listing: Listing, options: DataOptions) -> DataError:
-    which = f"no table {options.labels_from}" if options.labels_from else "no table"
+    which = f"no table {options.table_name}" if options.table_name else "no table"
     column = f"has a column {options.image_column!r}" if options.image_column else "names the images"
     present = f" Its tables are {listed(listing.tables)}." if listing.tables else ""
     return DataError(

@@ -137,7 +137,7 @@ def label_by_pattern(listing: Listing, pattern: str) -> Reading:
 def group_by_pattern(table: ImageTable, pattern: str) -> ImageTable:
     groups = _matches(pattern, (sample.name for sample in table.samples), "--group-pattern", table.origin)
     note = f"The pattern puts {counted(len(groups), 'image')} in {counted(len({*groups.values()}), 'group')}."
-    samples = [replace(sample, group=groups.get(sample.name)) for sample in table.samples]
+    samples = [replace(sample, group=groups.get(sample.name, sample.group)) for sample in table.samples]
     return replace(table, samples=samples, reading=(*table.reading, note))
 
 

@@ -22,6 +22,8 @@ _UPLOAD_PREFIX = re.compile(
 def as_path(cell: str) -> str:
     if _WEB_ADDRESS.match(cell):
         cell = unquote(cell.partition("?d=")[2] or cell.partition("?")[0])
+    if cell.startswith(("~/", "~\\")):
+        cell = os.path.expanduser(cell)
     return posixpath.normpath(cell.replace("\\", "/")) if cell else ""
 
 

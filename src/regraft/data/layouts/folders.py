@@ -16,6 +16,7 @@ from regraft.data.words import (
     is_unlabelled,
     listed,
     loosely,
+    mentions_no_label,
     split_of,
     splits_of_paths,
     without_split,
@@ -168,10 +169,11 @@ class _FolderReader:
             return
         level = next(iter(children.values())).level
         for name, child in children.items():
-            if words(name) and NEVER_A_CLASS.issuperset(words(name)):
+            if mentions_no_label(name) or NEVER_A_CLASS.issuperset(words(name) or [""]):
                 raise self._doubt(
                     f"{child.path} does not look like a class, but stands among {listed(children)}",
-                    f"Pass the folder that holds the classes, or --class-level {level} if these are they",
+                    f"Move it out, pass the folder that holds the classes, or pass --class-level {level} if these "
+                    "are they",
                 )
         divided = [child.children for child in children.values() if not child.loose]
         repeats = Counter(name for inner in divided for name in inner if not is_container(name))

@@ -1,57 +1,78 @@
 """The rows of one or more tables as one reading, alone or on top of what folders say."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from regraft.data.layouts.reading import Reading
+from regraft.data.layouts.reading import Reading, settled
 from regraft.data.layouts.tables import Row, Rows
-from regraft.data.table import Sample, Skipped, Split
-from regraft.data.words import folder_of, listed, splits_of_paths
+from regraft.data.options import DataOptions
+from regraft.data.table import Sample, Split
+from regraft.data.words import folder_of, is_container, is_plain_split, listed, loosely, splits_of_paths
 from regraft.errors import DataError
 
 # Above this share of images, rows that repeat an image with another label are a format and not a slip.
 MIN_LONG_FORMAT_SHARE = 0.1
 
 
-def reading_of(rows: Rows, origin: str, multilabel: bool | None) -> Reading:
+def reading_of(rows: Rows, origin: str, options: DataOptions) -> Reading:
     merged, repeated = _one_row_each(rows.rows, origin)
     labelled = [row for row in merged.values() if row.labels is not None]
-    missing = list(dict.fromkeys(rows.missing))
-    if not labelled and missing:
-        raise DataError(
-            f"{origin}: no image of the table was found. {missing[0].path} was {missing[0].reason}. "
-            "Pass the folder of the images as --image-root."
-        )
-    if repeated and multilabel is None and len(repeated) < MIN_LONG_FORMAT_SHARE * len(labelled):
+    if rows.missing:
+        _check_missing(rows, labelled, origin, options)
+    if repeated and options.multilabel is None and len(repeated) < MIN_LONG_FORMAT_SHARE * len(labelled):
         raise DataError(
             f"{origin}: several rows give different labels to {listed(repeated, 3)}. Correct the table, or "
             "pass --multilabel to keep all the labels or --no-multilabel to leave such images out."
         )
+    folders = {folder_of(name) for name in merged}
+    ancestors = _ancestors(folders, rows.has_absolute_paths)
     from_paths = splits_of_paths(
-        {folder_of(row.image.name) for row in labelled},
+        {folder_of(row.image.name).removeprefix(ancestors) for row in labelled},
         {label for row in labelled for label in row.labels or ()},
     )
     samples = [
-        _sample(row, row.split or from_paths[folder_of(row.image.name)] or "train") for row in labelled
+        _sample(row, row.split or from_paths[folder_of(row.image.name).removeprefix(ancestors)] or "train")
+        for row in sorted(labelled, key=lambda row: row.image.name.split("/"))
     ]
-    # A split whose every row is empty or zero is waiting for its answers.
-    answered = {sample.split for sample in samples if sample.labels}
-    samples = sorted((s for s in samples if s.split in answered), key=lambda sample: sample.name.split("/"))
-    if multilabel is None:
-        has_none = rows.has_flags and not all(sample.labels for sample in samples)
-        multilabel = has_none or any(len(sample.labels) > 1 for sample in samples)
-    ambiguous = [] if multilabel else [sample for sample in samples if len(sample.labels) > 1]
-    if not multilabel:
-        samples = [sample for sample in samples if len(sample.labels) == 1]
-    return Reading(
-        samples=samples,
+    reading = settled(samples, options.multilabel, none_is_stated=rows.has_flags)
+    return replace(
+        reading,
         source=_source(rows),
-        notes=_split_notes(samples, labelled),
-        multilabel=multilabel,
+        notes=[*_split_notes(reading.samples, labelled), *reading.notes],
         seen=len(merged),
-        skipped=[*missing, *(Skipped(sample.path, "has several labels") for sample in ambiguous)],
+        skipped=[*rows.missing, *reading.skipped],
+        options_used={*rows.options_used, "multilabel"},
     )
+
+
+def _check_missing(rows: Rows, found: list[Row], origin: str, options: DataOptions) -> None:
+    """A broken download looks just like a deliberate sample, so only the user can tell them apart."""
+    first = next(iter(rows.missing))
+    fix = f"{first.path} was {first.reason}. Pass the folder of the images as --image-root"
+    if not found:
+        raise DataError(f"{origin}: no image of the table was found. {fix}.")
+    if options.skip_missing:
+        return
+    # Rows without labels are often a competition's test images, which nobody needs to download.
+    missing, present = sum(map(bool, rows.missing.values())), sum(bool(row.labels) for row in found)
+    kept = set(map(loosely, {label for row in found for label in row.labels or ()}))
+    wanted = {label for labels in rows.missing.values() for label in labels}
+    if missing > present:
+        cause = f"{missing:,} of the table's {missing + present:,} labelled images are missing"
+    elif lost := sorted(label for label in wanted if loosely(label) not in kept):
+        cause = f"every image of {listed(map(repr, lost), 3)} is missing"
+    else:
+        return
+    raise DataError(f"{origin}: {cause}. {fix}, or --skip-missing to use those that are there.")
+
+
+def _ancestors(folders: set[str], are_absolute: bool) -> str:
+    """The folders above all the images, if they only say where the data lies, as ../dev/pets/ does."""
+    shared = folder_of(os.path.commonprefix(list(folders)))  # noqa: RUF071 (cut back to whole folders)
+    is_in_the_data = all(is_plain_split(part) or is_container(part) for part in shared.split("/")[:-1])
+    return "" if is_in_the_data and not are_absolute else shared
 
 
 def supplemented(reading: Reading, rows: Rows, origin: str) -> Reading:
@@ -59,7 +80,7 @@ def supplemented(reading: Reading, rows: Rows, origin: str) -> Reading:
     merged, _ = _one_row_each(rows.rows, origin)
     names = _class_names(reading, merged, origin)
     samples = [
-        replace(sample, split=row.split or sample.split, group=row.group)
+        replace(sample, split=_split_over(sample.split, row), group=row.group)
         if (row := merged.pop(sample.name, None))
         else sample
         for sample in reading.samples
@@ -71,11 +92,22 @@ def supplemented(reading: Reading, rows: Rows, origin: str) -> Reading:
             label = names.get(row.labels, row.labels)
             if len(label) != 1 or label[0] not in classes:
                 raise _contradiction(origin, row, "no folder of that name")
-            samples.append(_sample(replace(row, labels=label), row.split or split))
-    note = f"Splits, groups and further labels also come from {listed(rows.used)}."
-    return replace(
-        reading, samples=samples, notes=[*reading.notes, note], skipped=list(dict.fromkeys(rows.missing))
+            samples.append(_sample(replace(row, labels=label), _split_over(split, row)))
+    given = (
+        "Splits, groups and further labels" if len(samples) > len(reading.samples) else "Splits and groups"
     )
+    return replace(
+        reading,
+        samples=samples,
+        notes=[*reading.notes, f"{given} also come from {listed(rows.used)}."],
+        skipped=list(rows.missing),
+        options_used=rows.options_used,
+    )
+
+
+def _split_over(by_folder: Split, row: Row) -> Split:
+    """People carve a val/ folder out of a competition's images, and its train.csv still lists them all."""
+    return by_folder if row.split is None or (row.split == "train" and not row.split_is_stated) else row.split
 
 
 class Contradiction(DataError):
@@ -139,7 +171,12 @@ def _joined(first: Row, row: Row, origin: str) -> Row:
             f"{row.table}. Keep it in one split, or name the tables to use with --labels-from."
         )
     labelled = first if first.labels or row.labels is None else row
-    return replace(labelled, split=first.split or row.split, group=first.group or row.group)
+    return replace(
+        labelled,
+        split=first.split or row.split,
+        group=first.group or row.group,
+        split_is_stated=first.split_is_stated or row.split_is_stated,
+    )
 
 
 def _sample(row: Row, split: Split) -> Sample:

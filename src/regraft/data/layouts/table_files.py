@@ -1,12 +1,13 @@
 """Which of the files in a folder are tables about its images."""
 
 import fnmatch
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
 
 from regraft.data.grid import parse_grids
-from regraft.data.layouts.columns import holds_predictions, named_labels
+from regraft.data.layouts.columns import is_own_output, named_labels
 from regraft.data.layouts.finder import ImageFinder, as_path
 from regraft.data.layouts.listing import Listing
 from regraft.data.layouts.sheet import Sheet, find_sheet
@@ -46,7 +47,7 @@ def find_tables(listing: Listing, finder: ImageFinder, options: DataOptions) -> 
     """The tables that name the images, and what is wrong with those that might but cannot be read."""
     tables: list[Table] = []
     problems: Problems = {}
-    for name in _candidates(listing, options.labels_from):
+    for name in _candidates(listing, options.table_name):
         path = listing.path(name)
         try:
             content = listing.read(name)
@@ -61,7 +62,7 @@ def find_tables(listing: Listing, finder: ImageFinder, options: DataOptions) -> 
                     continue
             tables += _worth_reading(parse_grids(content, path), name, path, finder, options)
         except DataError as problem:
-            if options.labels_from or suffix_of(name) not in (".txt", ".json") or _sounds_like_labels(name):
+            if options.table_name or suffix_of(name) not in (".txt", ".json") or _sounds_like_labels(name):
                 problems[name] = problem
     return tables, problems
 
@@ -70,12 +71,14 @@ def _worth_reading(
     grids: dict[str, Grid], name: str, path: str, finder: ImageFinder, options: DataOptions
 ) -> list[Table]:
     found = tables_in(grids, name, path, finder, options)
-    return [table for table in found if options.labels_from or _is_about_the_images(table.sheet, finder)]
+    return [table for table in found if options.table_name or _is_about_the_images(table.sheet, finder)]
 
 
 def _candidates(listing: Listing, wanted: str | None) -> Iterator[str]:
     if wanted:
-        pattern = wanted.replace("\\", "/").removeprefix(listing.path("").replace("\\", "/"))
+        pattern = (
+            os.path.expanduser(wanted).replace("\\", "/").removeprefix(listing.path("").replace("\\", "/"))
+        )
         exact = [name for name in listing.tables if name == pattern]
         yield from exact or (name for name in listing.tables if fnmatch.fnmatch(f"/{name}", f"*/{pattern}"))
     elif names := [name for name in listing.tables if not _NOT_LABELS.search(name)]:
@@ -97,7 +100,7 @@ def _sounds_like_labels(name: str) -> bool:
 def _is_about_the_images(sheet: Sheet, finder: ImageFinder) -> bool:
     """A column of epochs also matches 1.jpg, 2.jpg and 3.jpg."""
     cells = set(sheet.columns[sheet.image])
-    if holds_predictions(sheet):
+    if is_own_output(sheet):
         return False
     if any(is_image(as_path(cell)) for cell in cells):
         return True

@@ -1,11 +1,12 @@
 """Tables of file names and labels, read into samples."""
 
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from regraft.data.layouts import columns
 from regraft.data.layouts.cells import Labels, cell_reader, is_flags, labels_from_flags
-from regraft.data.layouts.finder import ImageFinder
+from regraft.data.layouts.finder import ImageFinder, as_path
 from regraft.data.layouts.sheet import Sheet
 from regraft.data.options import DataOptions
 from regraft.data.table import Sample, Skipped, Split
@@ -27,16 +28,19 @@ class Row:
     split: Split | None
     group: str | None
     table: str
+    split_is_stated: bool  # in a column, and not just by the table's name
 
 
 @dataclass
 class Rows:
     rows: list[Row] = field(default_factory=list)
-    missing: list[Skipped] = field(default_factory=list)
+    missing: dict[Skipped, tuple[str, ...]] = field(default_factory=dict)  # with the labels of each
     sources: dict[str, str] = field(default_factory=dict)  # for each table with labels, the columns taken
     used: list[str] = field(default_factory=list)  # the tables that gave anything
     doubts: list[DataError] = field(default_factory=list)  # why a table's labels were passed over
     has_flags: bool = False  # in 0/1 columns, no label is an answer; an empty cell alone is not
+    has_absolute_paths: bool = False
+    options_used: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -59,8 +63,15 @@ def read_tables(
     result = Rows()
     roles = _roles([table.sheet for table in tables], options, known, result.doubts)
     result.has_flags = any(len(role.labels) > 1 for role in roles)
-    labels = _labels(tables, roles, options)
-    named = _splits_of_names([table.name for table in tables])
+    labels: list[list[Labels]] = [[None] * len(table.sheet.columns[0]) for table in tables]
+    try:
+        if not options.labels_in_paths:
+            labels = _labels(tables, roles, options, known)
+    except DataError as doubt:
+        if not known:
+            raise
+        result.doubts.append(doubt)  # the splits and the groups hold all the same
+    named = _splits_of_names([table.name for table in tables], known)
     for table, role, own in zip(tables, roles, labels, strict=True):
         sheet = table.sheet
         cells = sheet.columns[sheet.image]
@@ -72,16 +83,32 @@ def read_tables(
         groups = [""] * len(cells) if role.group is None else sheet.columns[role.group]
         hint = sheet.columns[role.labels[0]] if len(role.labels) == 1 else None
         images = finder.find_all(cells, table.folder, likely, hint)
-        for cell, image, labelled, split, group in zip(cells, images, own, splits, groups, strict=True):
+        fields = zip(cells, images, own, splits, in_column, groups, strict=True)
+        rows = []
+        for cell, image, labelled, split, stated, group in fields:
             if image:
-                result.rows.append(Row(image, labelled, split, nfc(group) or None, table.name))
+                rows.append(Row(image, labelled, split, nfc(group) or None, table.name, bool(stated)))
             elif labelled is not None:
-                result.missing.append(Skipped(cell, finder.tried(cell, table.folder)))
-        if role.labels or role.group is not None or any(splits):
+                lost = Skipped(cell, finder.tried(cell, table.folder))
+                result.missing[lost] = (*result.missing.get(lost, ()), *labelled)
+        result.rows += rows
+        result.has_absolute_paths |= os.path.isabs(as_path(cells[0]))
+        if any(own) or role.group is not None or any(splits):
             result.used.append(table.name)
+            result.options_used |= _options_used(rows)
         if role.labels:
             result.sources[table.name] = _described(sheet, role)
     return result
+
+
+def _options_used(rows: Sequence[Row]) -> set[str]:
+    """A column counts only if it says something about an image that was found."""
+    effects = {
+        "split_column": any(row.split_is_stated for row in rows),
+        "group_column": any(row.group for row in rows),
+        **dict.fromkeys(("labels_from", "image_column", "label_column", "skip_missing"), bool(rows)),
+    }
+    return {name for name, has_effect in effects.items() if has_effect}
 
 
 def _check_chosen_columns(tables: Sequence[Table], options: DataOptions) -> None:
@@ -90,9 +117,7 @@ def _check_chosen_columns(tables: Sequence[Table], options: DataOptions) -> None
         columns.chosen_labels(sheet, options.label_column) for sheet in sheets
     ):
         raise sheets[0].no_column(options.label_column, "--label-column")
-    for flag, name in (("--split-column", options.split_column), ("--group-column", options.group_column)):
-        if name and name.casefold() != columns.NO_COLUMN and all(s.position(name) is None for s in sheets):
-            raise sheets[0].no_column(name, flag)
+    columns.check_chosen(sheets, options)
 
 
 def _roles(
@@ -101,15 +126,16 @@ def _roles(
     roles = []
     for sheet in sheets:
         labels = columns.chosen_labels(sheet, options.label_column) if options.label_column else []
-        split = columns.split_column(sheet, options.split_column, labels)
-        group = columns.group_column(sheet, options.group_column, {*labels, split})
+        split, group = columns.split_and_group(
+            sheet, options, labels, known if options.labels_in_paths else ()
+        )
         if not options.label_column and not _lacks_labels(sheet, sheets):
             try:
                 labels = columns.label_columns(sheet, {split, group}, known)
             except DataError as doubt:
                 if not known:
                     raise
-                if sheet.header:
+                if sheet.header and not options.labels_in_paths:
                     doubts.append(doubt)
         roles.append(_Roles(labels, split, group))
     # A table too short for its labels to repeat is like the longer one beside it.
@@ -131,7 +157,9 @@ def _lacks_labels(sheet: Sheet, sheets: Sequence[Sheet]) -> bool:
     return any(map(columns.named_labels, fuller)) or sum(map(is_flags, sheet.columns)) < 2
 
 
-def _labels(tables: Sequence[Table], roles: Sequence[_Roles], options: DataOptions) -> list[list[Labels]]:
+def _labels(
+    tables: Sequence[Table], roles: Sequence[_Roles], options: DataOptions, known: Collection[str]
+) -> list[list[Labels]]:
     single = [
         (table.sheet, role.labels[0])
         for table, role in zip(tables, roles, strict=True)
@@ -139,7 +167,11 @@ def _labels(tables: Sequence[Table], roles: Sequence[_Roles], options: DataOptio
     ]
     if single:
         cells = {cell for sheet, column in single for cell in sheet.columns[column]}
-        read = cell_reader(cells, *single[0], options.multilabel)
+        sheet, column = single[0]
+        are_classes = bool(known) and all(nfc(cell) in known for cell in cells - {""})
+        read = cell_reader(
+            cells, sheet.path, " ".join(sheet.words(column)), False if are_classes else options.multilabel
+        )
     found: list[list[Labels]] = []
     for table, role in zip(tables, roles, strict=True):
         if len(role.labels) > 1:
@@ -151,9 +183,9 @@ def _labels(tables: Sequence[Table], roles: Sequence[_Roles], options: DataOptio
     return found
 
 
-def _splits_of_names(names: Sequence[str]) -> dict[str, Split | None]:
+def _splits_of_names(names: Sequence[str], classes: Collection[str]) -> dict[str, Split | None]:
     """train.csv declares its split; trainval.txt leaves it to train.txt and val.txt, if they are there."""
-    plain = splits_of_paths(names)
+    plain = splits_of_paths(names, classes)
     loose = {name: split_of(name.rpartition("/")[2]) for name in names}
     if len(set(loose.values()) - {None}) > 1:
         plain = {name: loose[name] or plain[name] for name in names}

@@ -7,8 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from regraft.data.layouts import columns
+from regraft.data.layouts.sheet import Sheet
 from regraft.data.libraries.part import Item, Part, instance_of, name_labels
 from regraft.data.options import DataOptions
+from regraft.data.records import cell_text
+from regraft.data.table import Split
+from regraft.data.words import nfc
 from regraft.errors import DataError
 
 IMAGE_NAMES = r"(image|img|file)(_?(path|name))?|path"
@@ -41,19 +46,46 @@ def read(dataset: Any, origin: str, options: DataOptions) -> Part:
 
     names = getattr(elements[label], "names", None)
     labels = name_labels(_values(dataset, label), names, origin, lists_are_indices=names is not None)
-    groups: list[str | None] = [None] * len(dataset)
-    if options.group_column not in (None, "none"):
-        group = _column(dataset, "group_column", options.group_column, [], "", origin)
-        groups = [None if value is None else str(value) for value in _values(dataset, group)]
+    sheet = _as_sheet(dataset, image, origin)
+    columns.check_chosen([sheet], options)
+    split, group = columns.split_and_group(sheet, options, [dataset.column_names.index(label)])
+    splits: list[Split | None] = [None] * len(dataset) if split is None else columns.read_splits(sheet, split)
+    groups = [""] * len(dataset) if group is None else sheet.columns[group]
     stored = dataset.select_columns([image]).with_format("arrow")
     items = [
-        Item(partial(_image_at, stored, row), f"{row:06d}", labels[row], groups[row])
+        Item(
+            partial(_image_at, stored, row), f"{row:06d}", labels[row], nfc(groups[row]) or None, splits[row]
+        )
         for row in range(len(dataset))
     ]
-    return Part(items, [f"Images are in the column {image!r} and labels in {label!r}.", *notes])
+    notes.insert(0, f"Images are in the column {image!r} and labels in {label!r}.")
+    used = {"image_column", "label_column"}
+    for role, column in (("split", split), ("group", group)):
+        if column is not None and any(sheet.columns[column]):
+            notes.append(f"The {role}s are in the column {sheet.title(column)}.")
+            used.add(f"{role}_column")
+    is_text = "string" in str(getattr(features[label], "dtype", ""))
+    return Part(items, notes, used, label if is_text else None)
 
 
-def _values(dataset: Any, column: str | None) -> list[Any]:
+def _as_sheet(dataset: Any, image: str, origin: str) -> Sheet:
+    """The columns of plain values as text, so that splits and groups are found by the rules for tables."""
+    from datasets import ClassLabel, Value
+
+    def cells(name: str) -> list[str]:
+        feature = dataset.features[name]
+        if isinstance(feature, ClassLabel):
+            names = dict(enumerate(feature.names))
+            return [names.get(value, "") for value in _values(dataset, name)]
+        if isinstance(feature, Value) and "binary" not in feature.dtype:
+            return list(map(cell_text, _values(dataset, name)))
+        return [""] * len(dataset)
+
+    header = dataset.column_names
+    return Sheet(origin, header, list(map(cells, header)), header.index(image))
+
+
+def _values(dataset: Any, column: str) -> list[Any]:
     return dataset.select_columns([column]).with_format("arrow")[:].column(0).to_pylist()
 
 
@@ -73,14 +105,14 @@ def _column(
     dataset: Any, option: str, given: str | None, typed: list[str], usual: str, origin: str
 ) -> str | None:
     """The column that was asked for, or the only one whose type or name fits. None if none does."""
-    columns = dataset.column_names
+    header = dataset.column_names
     if given is not None:
-        if given in columns:
+        if given in header:
             return given
-        if str(given).isdecimal() and 1 <= int(given) <= len(columns):
-            return columns[int(given) - 1]
-        raise DataError(f"{origin} has no column {given!r}. Set {option} to one of {', '.join(columns)}.")
-    named = [name for name in columns if re.fullmatch(usual, name, re.IGNORECASE)]
+        if str(given).isdecimal() and 1 <= int(given) <= len(header):
+            return header[int(given) - 1]
+        raise DataError(f"{origin} has no column {given!r}. Set {option} to one of {', '.join(header)}.")
+    named = [name for name in header if re.fullmatch(usual, name, re.IGNORECASE)]
     preferred = (typed, named) if option == "image_column" else (named, typed)
     candidates = [name for name in named if name in typed] or preferred[0] or preferred[1]
     if len(candidates) > 1:

@@ -3,15 +3,16 @@
 import sys
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
+from regraft.data.layouts.cells import Labels, cell_reader
+from regraft.data.layouts.reading import settled
+from regraft.data.options import DataOptions
 from regraft.data.table import ImageTable, Sample, Source, Split
-from regraft.data.words import natural_order, split_of
+from regraft.data.words import means_no_label, natural_order, split_of
 from regraft.errors import DataError
-
-Labels = tuple[str, ...] | None  # None where the dataset withholds them
 
 
 class Item(NamedTuple):
@@ -19,12 +20,15 @@ class Item(NamedTuple):
     name: str
     labels: Labels
     group: str | None = None
+    split: Split | None = None  # as a column gives it
 
 
 @dataclass(frozen=True)
 class Part:
     items: list[Item]
     notes: list[str] = field(default_factory=list)
+    options_used: set[str] = field(default_factory=set)
+    text_column: str | None = None  # if set, each item's one label is a cell of it, yet to be divided
 
 
 def instance_of(value: object, module: str, *classes: str) -> bool:
@@ -84,33 +88,73 @@ def _are_indicator_rows(targets: Sequence[Any]) -> bool:
     )
 
 
-def join_parts(parts: Mapping[str, Part], origin: str) -> ImageTable:
+def join_parts(parts: Mapping[str, Part], origin: str, options: DataOptions) -> ImageTable:
     """`parts` are keyed by the name of their split, or by "" if there is only the one."""
+    parts = _with_cells_divided(parts, origin, options.multilabel)
+    found = {item.labels for part in parts.values() for item in part.items}
+    usable = {labels for labels in found if labels is not None and not any(map(means_no_label, labels))}
     samples: dict[str, Sample] = {}
-    unlabelled = repeats = 0
+    repeats = 0
     for key, part in parts.items():
-        labelled = [item for item in part.items if item.labels is not None]
-        unlabelled += len(part.items) - len(labelled)
-        split = _split_named(key, origin) if key and labelled else "train"
-        for source, name, labels, group in labelled:
+        labelled = [item for item in part.items if item.labels in usable]
+        if not any(item.labels for item in labelled):
+            continue
+        split = _split_named(key, origin) if key else "train"
+        if options.split_column is None and (len(parts) > 1 or split != "train"):
+            _check_column_agrees(labelled, split, f"{origin} [{key}]")
+        for source, name, labels, group, stated in labelled:
             name = f"{key}/{name}" if key else name
             repeats += name in samples
             path = source if isinstance(source, str) else name
-            samples[name] = Sample(source, name, path, labels or (), split, group)
-    classes = sorted({label for sample in samples.values() for label in sample.labels}, key=natural_order)
-    if not classes:
+            samples[name] = Sample(source, name, path, labels or (), stated or split, group)
+    has_text = any(part.text_column for part in parts.values())
+    reading = settled(list(samples.values()), options.multilabel, none_is_stated=not has_text)
+    if not reading.classes():
         raise DataError(f"{origin} has no labelled image. Give (image, label) items, or name a label_column.")
-    notes = list(dict.fromkeys(note for part in parts.values() for note in part.notes))
+    used = {name for part in parts.values() for name in part.options_used}
+    if has_text or any(len(labels) != 1 for labels in usable):
+        used.add("multilabel")
+    options.check_used(used, origin, "it has no folder, table or column to which that applies")
+    notes = [*dict.fromkeys(note for part in parts.values() for note in part.notes), *reading.notes]
     if repeats:
         notes.append(f"{repeats:,} repeated entries count once; --balance evens out classes.")
+    distinct = sum(len(part.items) for part in parts.values()) - repeats
     return ImageTable(
-        samples=list(samples.values()),
-        classes=tuple(classes),
+        samples=reading.samples,
+        classes=tuple(sorted(reading.classes(), key=natural_order)),
         origin=origin,
-        multilabel=any(len(sample.labels) != 1 for sample in samples.values()),
-        unlabelled=unlabelled,
+        multilabel=reading.multilabel,
+        unlabelled=distinct - len(reading.samples) - len(reading.skipped),
+        skipped=reading.skipped,
         reading=tuple(notes),
     )
+
+
+def _with_cells_divided(
+    parts: Mapping[str, Part], origin: str, multilabel: bool | None
+) -> Mapping[str, Part]:
+    """As in a table, and by one rule for all the splits."""
+    cells = {
+        key: ["".join(i.labels or ()) for i in part.items] for key, part in parts.items() if part.text_column
+    }
+    if not cells:
+        return parts
+    title = parts[next(iter(cells))].text_column or ""
+    read = cell_reader({cell for own in cells.values() for cell in own}, origin, title, multilabel)
+    divided = dict(parts)
+    for key, own in cells.items():
+        items = [item._replace(labels=read(cell)) for item, cell in zip(parts[key].items, own, strict=True)]
+        divided[key] = replace(parts[key], items=items)
+    return divided
+
+
+def _check_column_agrees(items: Sequence[Item], split: Split, origin: str) -> None:
+    """A column may be left over from before the user divided the rows anew."""
+    if other := next((item.split for item in items if item.split not in (None, split)), None):
+        raise DataError(
+            f"{origin} has rows that a column puts in {other}. Name that column with split_column= to follow it, "
+            "or pass split_column='none' to keep the splits of the dict."
+        )
 
 
 def _split_named(key: str, origin: str) -> Split:

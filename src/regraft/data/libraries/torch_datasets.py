@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from regraft.data.decode import decode
-from regraft.data.libraries.part import Item, Labels, Part, instance_of, name_labels, plain
+from regraft.data.libraries.part import Item, Part, instance_of, name_labels, plain
 from regraft.data.table import Source
 from regraft.errors import DataError, ImageError
 
@@ -96,7 +96,7 @@ def _read_torchvision(dataset: Any, origin: str) -> Part:
 
 
 def _read_by_index(dataset: Any, origin: str) -> Part:
-    labels: list[Labels] = name_labels(_targets(dataset, origin), _class_names(dataset), origin)
+    labels = name_labels(_targets(dataset, origin), _class_names(dataset), origin)
     failures = []
     for index in (probes := _probes(dataset)):
         try:
