@@ -38,13 +38,21 @@ def test_check_lists_unreadable_images(photos):
 @pytest.mark.parametrize(
     ("broken", "cause"), [(["[red]/0.png", "[red]/1.png"], "over 5%"), (["rare/0.png"], "class 'rare'")]
 )
-def test_too_many_unreadable_images_stop(photos, broken, cause):
+def test_check_says_when_training_would_stop(photos, broken, cause):
     for name in broken:
         (photos / name).write_bytes(b"")
-    result = scan(photos, "--check", "--json")
-    assert (result.returncode, result.stdout) == (2, "")
-    assert cause in result.stderr
-    assert "Traceback" not in result.stderr
+    found = json.loads(scan(photos, "--check", "--json").stdout)
+    assert [item["path"] for item in found["skipped"]] == [str(photos / name) for name in broken]
+    assert cause in found["reading"][-1]
+
+
+def test_check_lists_every_unreadable_image(photos):
+    files = list(photos.rglob("*.png"))
+    for file in files:
+        file.write_bytes(b"")
+    result = scan(photos, "--check")
+    assert result.returncode == 0
+    assert all(f"{file}: " in result.stdout for file in files)
 
 
 def test_flags_reach_the_reading(photos):

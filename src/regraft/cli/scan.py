@@ -19,13 +19,15 @@ def scan(
 ) -> None:
     """Show how the data is understood, without training."""
     from regraft.data import scan as scanning
-    from regraft.data.unreadable import find_unreadable, without_unreadable
+    from regraft.data.unreadable import SHOWN_FILES, find_unreadable, without_unreadable
 
     progress = TerminalProgress()
-    table = scanning.scan(data, DataOptions(**options))
+    table = scanning.scan(data, DataOptions.of(options))
     if check:
-        table = without_unreadable(table, find_unreadable(table, progress))
-    summary = "\n".join(scanning.describe(table))
+        table = without_unreadable(table, find_unreadable(table, progress), stop=False)
+    summary = "\n".join(
+        scanning.describe(table, len(table.skipped) if check and not as_json else SHOWN_FILES)
+    )
     if not as_json:
         print(printable(summary))
         return
