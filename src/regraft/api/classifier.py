@@ -12,11 +12,12 @@ from regraft.api.inputs import each_image, is_one_image, path_of, read_ahead
 from regraft.api.prediction import Choice, Failure, Prediction
 from regraft.api.rule import Rule, make_rule
 from regraft.data.decode import MAX_PIXELS, decode
+from regraft.data.words import counted
 from regraft.errors import ImageError, ModelError, SettingsError
 from regraft.model.manifest import Manifest
 from regraft.model.scores import Scores
 from regraft.progress import Progress
-from regraft.report.wording import SPLIT_NAMES, class_name, counted, decimal, listed, percent
+from regraft.report.wording import SPLIT_NAMES, class_name, decimal, listed, percent
 from regraft.terminal import TerminalProgress
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ class Classifier:
 
     @property
     def module(self) -> "nn.Module":
-        """The network itself: normalised images (B, 3, S, S) -> its outputs, before calibration."""
+        """The network itself: normalised images (B, 3, S, S) -> its outputs, which only a stacked head calibrates."""
         return self.scorer.network
 
     def predict(

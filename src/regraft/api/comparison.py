@@ -12,13 +12,14 @@ from regraft.analysis.results import Difference
 from regraft.api.classifier import Classifier
 from regraft.api.evaluation import Evaluation, Marked, caveats, images_of, mark
 from regraft.api.load import is_onnx, load, locate
-from regraft.api.trial import choose_trial, training_digests, with_classes_of
+from regraft.api.trial import choose_trial, refuse_without_data, training_digests, with_classes_of
+from regraft.data.words import counted
 from regraft.errors import DataError, SettingsError
 from regraft.model.folder import read_manifest
 from regraft.model.manifest import Manifest
 from regraft.progress import Progress
 from regraft.report.display import Grid, Showable
-from regraft.report.wording import counted, decimal, percent
+from regraft.report.wording import decimal, percent
 from regraft.terminal import TerminalProgress
 
 Model = Classifier | str | Path
@@ -148,8 +149,7 @@ def compare(
     names = [f"model {at}" if isinstance(m, Classifier) else str(m) for at, m in enumerate(given, 1)]
     manifests = [_manifest_of(model) for model in given]
     if data is None:
-        if split or split_from or data_options:
-            raise SettingsError("Options that describe data were given without any. Add --data.")
+        refuse_without_data(split, split_from, data_options)
         return Comparison(tuple(map(Entry, names, manifests)))
 
     progress = progress or TerminalProgress()

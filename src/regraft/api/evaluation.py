@@ -11,9 +11,10 @@ from regraft.analysis.metrics import decide_like, is_right, measure
 from regraft.analysis.results import Metrics, counted_among
 from regraft.api.trial import EVERYTHING, Trial, answer, on_disk, training_digests
 from regraft.data.table import Skipped
+from regraft.data.words import counted
 from regraft.progress import Progress
 from regraft.report.display import Grid, Showable, paragraph
-from regraft.report.wording import SPLIT_NAMES, class_name, counted, decimal, leak_cause, percent
+from regraft.report.wording import SPLIT_NAMES, class_name, decimal, leak_cause, percent
 
 if TYPE_CHECKING:
     from regraft.api.classifier import Classifier

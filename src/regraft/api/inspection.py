@@ -10,11 +10,11 @@ import numpy as np
 
 from regraft.api.classifier import Classifier
 from regraft.api.load import HUB_PREFIX, is_onnx, load
+from regraft.data.words import counted
 from regraft.errors import ModelError, SettingsError
 from regraft.model.folder import MANIFEST
 from regraft.model.manifest import LARGEST_INPUT
 from regraft.report.display import Grid, Showable
-from regraft.report.wording import counted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -66,8 +66,10 @@ class Outputs:
                 f"{self.model}: another run is writing it. Wait, or choose another -o."
             ) from cause
         with lock:
+            before = ""
             try:
                 restore_interrupted_swap(self.model)
+                before = self._checksum()
                 if not overwrite:
                     self._check_nothing_is_lost(resume=resume)
                 if not (self.run / _RUN_MARKER).exists():
@@ -78,7 +80,9 @@ class Outputs:
                 yield
             finally:
                 with suppress(OSError):
-                    self._withdraw()
+                    # A run that saved its model but not its report needs its record, to be resumed.
+                    if self._checksum() == before or "identity" not in self._record():
+                        self._withdraw()
 
     def begin(self, identity: dict[str, Any], *, resume: bool, overwrite: bool = False) -> bool:
         """Record the data and settings of the run. True if `resume` finds this very run finished."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from regraft.api.classifier import Classifier
 from regraft.api.command import command_line
 from regraft.api.load import load
-from regraft.api.outputs import Outputs
+from regraft.api.outputs import REPORT, Outputs
 from regraft.api.request import Request, one_batch
 from regraft.data.cache import Cache
 from regraft.data.scan import describe
@@ -81,7 +81,7 @@ def train(
             progress=progress,
             own=OwnParts(module=module, transform=transform, loss=loss, metrics=metrics or {}),
             callback=callback,
-            tensorboard=outputs.run / "tensorboard" if outputs and options.tensorboard else None,
+            tensorboard=outputs.tensorboard if outputs and options.tensorboard else None,
             checkpoints=outputs.checkpoints if outputs else None,
             deadline=started + recipe.seconds(),
         )
@@ -138,6 +138,6 @@ def _closing(outputs: Outputs | None, seconds: float) -> str:
         return f"Trained in {duration(seconds)}. model.save(FOLDER) writes the model and its report."
     return (
         f"Trained in {duration(seconds)}.\n"
-        f"  Report:  {outputs.run / 'report.html'}\n"
+        f"  Report:  {outputs.run / REPORT}\n"
         f"  Predict: {command_line('predict', outputs.model, 'PHOTOS')}"
     )

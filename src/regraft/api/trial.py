@@ -19,11 +19,11 @@ from regraft.data.scan import describe, scan
 from regraft.data.splits import merge_groups
 from regraft.data.table import ImageTable, Sample
 from regraft.data.unreadable import list_skipped, without_unreadable
-from regraft.data.words import split_of
+from regraft.data.words import counted, split_of
 from regraft.errors import DataError, ImageError, SettingsError
 from regraft.model.manifest import Manifest
 from regraft.progress import Progress
-from regraft.report.wording import counted, listed
+from regraft.report.wording import listed
 from regraft.threads import map_in_threads
 
 if TYPE_CHECKING:
@@ -51,6 +51,11 @@ class Answers:
     def groups(self) -> np.ndarray:
         """Ids (N,) shared by identical files and by the images of one patient or video."""
         return merge_groups(len(self.digests), self.digests, [sample.group for sample in self.table.samples])
+
+
+def refuse_without_data(*options: object) -> None:
+    if any(options):
+        raise SettingsError("Options that describe data were given without any. Add --data.")
 
 
 def choose_trial(

@@ -10,9 +10,9 @@ import typer
 from regraft.cli.model_options import Images, Model
 from regraft.cli.predict import Tally
 from regraft.cli.shared import AsJson, Device, print_json
+from regraft.data.words import counted
 from regraft.errors import SettingsError
 from regraft.report.display import one_line
-from regraft.report.wording import counted
 from regraft.terminal import TerminalProgress
 
 ENDING = ".heatmap.png"

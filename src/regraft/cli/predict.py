@@ -12,10 +12,11 @@ import typer
 
 from regraft.cli.model_options import Images, Model, Overwrite, Precision
 from regraft.cli.shared import AsJson, Device, print_json
+from regraft.data.words import counted
 from regraft.errors import DataError, SettingsError
 from regraft.progress import SILENT
 from regraft.report.display import one_line
-from regraft.report.wording import counted, percent
+from regraft.report.wording import percent
 from regraft.terminal import TerminalProgress
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from PIL import Image
 
 from regraft.api.classifier import Classifier
 from regraft.api.load import load
-from regraft.api.trial import EVERYTHING, Trial, choose_trial, with_classes_of
+from regraft.api.trial import EVERYTHING, Trial, choose_trial, refuse_without_data, with_classes_of
+from regraft.data.words import counted
 from regraft.deploy import check
 from regraft.errors import ModelError, SettingsError, import_extra
 from regraft.files import atomic_file
@@ -19,7 +20,7 @@ from regraft.model.onnx_engine import import_runtime, open_onnx
 from regraft.model.scores import Scores
 from regraft.progress import SILENT, Progress
 from regraft.report.display import Grid, Showable
-from regraft.report.wording import SPLIT_NAMES, counted, percent
+from regraft.report.wording import SPLIT_NAMES, percent
 
 FORMATS = ("onnx", "timm")
 PRECISIONS = ("fp32", "fp16", "int8")
@@ -90,6 +91,8 @@ def export(
     if data is not None:
         trial = choose_trial(data, None, None, data_options, progress)
         with_classes_of(original.manifest, trial.table)
+    else:
+        refuse_without_data(data_options)
     job = _Job(original, out, precision, trial, overwrite, progress)
     return _to_timm(job) if format == "timm" else _to_onnx(job, batched)
 

@@ -6,6 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
+from regraft.data.words import counted
 from regraft.report import wording
 
 _COMMAND = re.compile(
@@ -24,7 +25,7 @@ def environment() -> Environment:
     templates.filters.update(
         percent=wording.percent,
         decimal=wording.decimal,
-        counted=wording.counted,
+        counted=counted,
         duration=wording.duration,
         thousands="{:,}".format,
         flags=_flags_as_code,

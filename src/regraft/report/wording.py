@@ -25,10 +25,6 @@ def decimal(value: float | None) -> str:
     return f"{min(value, 0.999) if value < 1 else value:.3f}"
 
 
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
 def leak_cause(leaked: int, by_group: int) -> str:
     """What leaked images have, given how many of them are leaks through their group alone."""
     if not by_group:
