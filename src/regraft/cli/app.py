@@ -1,5 +1,7 @@
 """The `regraft` command: its verbs, and the one place where errors become an exit status."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -47,6 +49,7 @@ def _regraft(
 def main() -> None:
     # Idle OpenMP threads otherwise spin for so long that a busy machine runs PyTorch ten times slower.
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    atexit.register(gc.freeze)  # the last collection would spend most of a second on PyTorch's modules
     if isinstance(sys.stdout, io.TextIOWrapper):  # a Chinese class name must not crash a Western console
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
