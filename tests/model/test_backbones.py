@@ -38,7 +38,7 @@ def test_a_family_scores_explains_rebuilds_and_freezes(name, head):
     preprocess = Preprocess(view=View.whole(size), mean=backbone.mean, std=backbone.std)
     pixels = torch.randint(256, (2, size, size, 3), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        (probabilities, _, heat), again = (
+        (probabilities, _, heat, _), again = (
             Scorer(n, preprocess, 3).eval()(pixels) for n in (network, rebuilt)
         )
     torch.testing.assert_close(probabilities, again[0])
