@@ -62,7 +62,7 @@ def flipped_labels(tasks: list[Path], seeds: int) -> None:
             )
             table = pd.DataFrame({"file": map(str, files), "label": classes[targets]})
             suspects = regraft.audit(table, progress=regraft.Progress()).record()["suspect_labels"]
-            ours = [files.index(Path(suspect["path"])) for suspect in suspects]
+            ours = [files.index(Path(suspect["path"]).resolve()) for suspect in suspects]
             rankings = ours, cleanlab_ranking(features, targets)
             found.append([np.isin(flipped, ranking[: len(flipped)]).mean() for ranking in rankings])
         shares.append(np.mean(found, 0))
