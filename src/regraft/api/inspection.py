@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 IMAGENET_CLASSES = 1000
 MOST_CLASSES = 100_000
-# Some backbones were last trained at a size that few would use: DINOv2 at 518 px.
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
